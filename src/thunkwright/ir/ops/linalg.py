@@ -1,0 +1,168 @@
+"""Dots, convolutions, transforms and factorisations."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from thunkwright.ir import dtypes
+from thunkwright.ir.ops.base import Dims, Op, op
+from thunkwright.ir.ops.windows import Window, window_positions
+from thunkwright.ir.shapes import Shape
+
+
+@op("dot", 2)
+class Dot(Op):
+    """Result dimensions are batch, then free on the left, then free on the right. The type may be declared wider."""
+
+    lhs_contracting_dims: Dims = ()
+    rhs_contracting_dims: Dims = ()
+    lhs_batch_dims: Dims = ()
+    rhs_batch_dims: Dims = ()
+
+    def lhs_free(self, rank: int) -> Dims:
+        return tuple(d for d in range(rank) if d not in self.lhs_batch_dims + self.lhs_contracting_dims)
+
+    def rhs_free(self, rank: int) -> Dims:
+        return tuple(d for d in range(rank) if d not in self.rhs_batch_dims + self.rhs_contracting_dims)
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        lhs, rhs = operands
+        self.require_arrays([lhs, rhs, declared or lhs])
+        self.require_dims(self.lhs_batch_dims + self.lhs_contracting_dims, lhs.rank, "lhs_contracting_dims")
+        self.require_dims(self.rhs_batch_dims + self.rhs_contracting_dims, rhs.rank, "rhs_contracting_dims")
+        for role in ("batch", "contracting"):
+            left = [lhs.dims[d] for d in getattr(self, f"lhs_{role}_dims")]
+            right = [rhs.dims[d] for d in getattr(self, f"rhs_{role}_dims")]
+            self.require(left == right, f"has {role} sizes {left} and {right}, which differ", f"rhs_{role}_dims")
+        dims = [lhs.dims[d] for d in self.lhs_batch_dims + self.lhs_free(lhs.rank)]
+        return (declared or lhs).with_dims(dims + [rhs.dims[d] for d in self.rhs_free(rhs.rank)])
+
+
+class ConvLabels(NamedTuple):
+    """Where each role lies. The spatial dimensions follow the two that are named."""
+
+    input: Dims  # batch, feature, ...
+    kernel: Dims  # output feature, input feature, ...
+    output: Dims  # batch, feature, ...
+
+
+@op("convolution", 2)
+class Convolution(Op):
+    dim_labels: ConvLabels
+    window: Window = ()
+    feature_group_count: int = 1
+    batch_group_count: int = 1
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        x, kernel = operands
+        self.require_arrays([x, kernel, declared or x])
+        permutes = all(sorted(labels) == list(range(x.rank)) for labels in self.dim_labels)
+        self.require(permutes and x.rank == kernel.rank >= 2, f"does not label {x} and {kernel}", "dim_labels")
+        batch, features, *extents = (x.dims[d] for d in self.dim_labels.input)
+        outputs, inputs, *taps = (kernel.dims[d] for d in self.dim_labels.kernel)
+        groups, batch_groups = self.feature_group_count, self.batch_group_count
+        self.require(min(groups, batch_groups) == 1, "needs positive group counts, of which one is 1")
+        self.require(features == inputs * groups, f"has {features} input features for {groups} groups of {inputs}")
+        self.require(outputs % (groups * batch_groups) == batch % batch_groups == 0, "cannot form equal groups")
+        self.require([w.size for w in self.window] == taps, f"has a window that is not the size of {kernel}", "window")
+        sizes = [batch // batch_groups, outputs, *window_positions(self, self.window, extents)]
+        return (declared or x).with_dims(sizes[self.dim_labels.output.index(d)] for d in range(x.rank))
+
+
+@op("fft", 1)
+class Fft(Op):
+    """Transforms the last `len(fft_length)` dimensions. The type is FFT, IFFT, RFFT or IRFFT."""
+
+    fft_type: str
+    fft_length: Dims
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        x, length = operands[0], self.fft_length
+        self.require(self.fft_type in ("FFT", "IFFT", "RFFT", "IRFFT"), f"has no type {self.fft_type}", "fft_type")
+        self.require(1 <= len(length) <= min(3, x.rank), f"cannot transform {len(length)} dimensions of {x}")
+        typed = x.dtype in (dtypes.F32, dtypes.F64) if self.fft_type == "RFFT" else x.dtype.is_complex
+        self.require(typed, f"of type {self.fft_type} does not take {x}")
+        halved = (*length[:-1], length[-1] and length[-1] // 2 + 1)
+        takes = halved if self.fft_type == "IRFFT" else length
+        self.require(x.dims[-len(length) :] == takes, f"needs last dimensions {list(takes)}, not {x}", "fft_length")
+        batch = x.dims[: -len(length)]
+        if self.fft_type == "RFFT":
+            return Shape(dtypes.BY_NAME[f"c{2 * x.dtype.bits}"], batch + halved)
+        return Shape(x.dtype.real if self.fft_type == "IRFFT" else x.dtype, batch + length)
+
+
+class _OnSquareMatrices(Op):
+    def require_square(self, a: Shape) -> None:
+        square = a.rank >= 2 and a.dims[-1] == a.dims[-2] and a.dtype.kind in ("float", "complex")
+        self.require(square, f"needs square float or complex matrices, not {a}")
+
+
+@op("cholesky", 1)
+class Cholesky(_OnSquareMatrices):
+    lower: bool = False
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require_square(operands[0])
+        return operands[0]
+
+
+@op("triangular-solve", 2)
+class TriangularSolve(_OnSquareMatrices):
+    left_side: bool = False
+    lower: bool = False
+    unit_diagonal: bool = False
+    transpose_a: str = "NO_TRANSPOSE"
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        a, b = operands
+        self.require_square(a)
+        known = self.transpose_a in ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
+        self.require(known, f"cannot apply {self.transpose_a}", "transpose_a")
+        alike = (a.dtype, a.rank, a.dims[:-2]) == (b.dtype, b.rank, b.dims[:-2])
+        self.require(alike and a.dims[-1] == b.dims[-2 if self.left_side else -1], f"cannot solve {a} for {b}")
+        return b
+
+
+class _BatchNorm(Op):
+    def statistics(self, x: Shape, per_feature: Sequence[Shape], feature_index: int) -> Shape:
+        self.require(x.dtype.is_float, f"takes floats, not {x}")
+        self.require_dims([feature_index], x.rank, "feature_index")
+        dims = (x.dims[feature_index],)
+        self.require(all(s.dims == dims and s.dtype.is_float for s in per_feature), f"needs {dims[0]} of each figure")
+        return per_feature[0].with_dims(dims)
+
+
+@op("batch-norm-inference", 5)
+class BatchNormInference(_BatchNorm):
+    """Operands are x, scale, offset, mean and variance."""
+
+    epsilon: float
+    feature_index: int
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.statistics(operands[0], operands[1:], self.feature_index)
+        return operands[0]
+
+
+@op("batch-norm-training", 3)
+class BatchNormTraining(_BatchNorm):
+    """From x, scale and offset to (y, mean, variance)."""
+
+    epsilon: float
+    feature_index: int
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        figure = self.statistics(operands[0], operands[1:], self.feature_index)
+        return Shape.tuple_of([operands[0], figure, figure])
+
+
+@op("batch-norm-grad", 5)
+class BatchNormGrad(_BatchNorm):
+    """From x, scale, mean, variance and dy to (dx, dscale, doffset)."""
+
+    epsilon: float
+    feature_index: int
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        figure = self.statistics(operands[0], operands[1:4], self.feature_index)
+        self.require(operands[4].compatible(operands[0]), f"needs a gradient of {operands[0]}, not {operands[4]}")
+        return Shape.tuple_of([operands[0], figure, figure])

@@ -1,0 +1,210 @@
+"""The thunk tree, and the memory that it names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from thunkwright.codegen.kernel import Kernel
+from thunkwright.ir import Shape
+
+
+@dataclass(eq=False)
+class Allocation:
+    """A block of memory that a call provides.
+
+    parameter: a leaf of the arguments, in flattening order; only written if donated.
+    result: fresh for each call and handed to the caller.
+    temp: scratch for one call, undefined on entry.
+    constant: read-only `contents`.
+    state: starts as `contents`, and keeps what calls write to it.
+    """
+
+    index: int
+    kind: Literal["parameter", "result", "temp", "constant", "state"]
+    size: int
+    contents: NDArray[Any] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """An array within an allocation."""
+
+    allocation: Allocation
+    offset: int
+    shape: Shape
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.shape}@{self.allocation.index}+{self.offset}"
+
+
+@dataclass(eq=False, kw_only=True)
+class Thunk:
+    annotation: str = ""  # the name of the instruction that it came from
+
+    @property
+    def children(self) -> Sequence["Sequential"]:
+        return ()
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        """What this thunk reads itself, apart from its children."""
+        return ()
+
+    @property
+    def writes(self) -> Sequence[Slice]:
+        return ()
+
+    def walk(self) -> Iterator["Thunk"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def details(self) -> str:
+        reads, writes = (", ".join(map(str, slices)) for slices in (self.reads, self.writes))
+        return f"({reads}) -> ({writes})" if writes else f"({reads})" if reads else ""
+
+    def lines(self) -> Iterator[str]:
+        yield " ".join(filter(None, [type(self).__name__, self.annotation, self.details()]))
+        for child in self.children:
+            yield from ("  " + line for line in child.lines())
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+
+@dataclass(eq=False)
+class Sequential(Thunk):
+    thunks: list[Thunk]
+
+    def walk(self) -> Iterator[Thunk]:
+        yield self
+        for thunk in self.thunks:
+            yield from thunk.walk()
+
+    def lines(self) -> Iterator[str]:
+        yield from super().lines()
+        for thunk in self.thunks:
+            yield from ("  " + line for line in thunk.lines())
+
+
+@dataclass(eq=False)
+class Launch(Thunk):
+    """Runs every task of a kernel on `inputs` followed by `outputs`. Launches may share one kernel."""
+
+    kernel: Kernel
+    inputs: list[Slice]
+    outputs: list[Slice]
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        return self.inputs
+
+    @property
+    def writes(self) -> Sequence[Slice]:
+        return self.outputs
+
+    def details(self) -> str:
+        return f"{self.kernel.name} x{self.kernel.tasks} {super().details()}"
+
+
+@dataclass(eq=False)
+class Copy(Thunk):
+    source: Slice
+    destination: Slice
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> Sequence[Slice]:
+        return (self.destination,)
+
+
+@dataclass(eq=False)
+class While(Thunk):
+    """Runs the body `trip_count` times or, with none, as long as the condition leaves `predicate` true."""
+
+    condition: Sequential
+    body: Sequential
+    predicate: Slice | None
+    trip_count: int | None = None
+
+    @property
+    def children(self) -> Sequence[Sequential]:
+        return self.condition, self.body
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        return (self.predicate,) if self.predicate else ()
+
+    def details(self) -> str:
+        return super().details() if self.trip_count is None else f"x{self.trip_count}"
+
+
+@dataclass(eq=False)
+class Conditional(Thunk):
+    """The selector is a pred (true is branch 0) or an s32 (out of range is the last branch)."""
+
+    selector: Slice
+    branches: list[Sequential]
+
+    @property
+    def children(self) -> Sequence[Sequential]:
+        return self.branches
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        return (self.selector,)
+
+
+@dataclass(eq=False)
+class HostCall(Thunk):
+    """Calls Python with NumPy views: `function(inputs, outputs)` fills the outputs."""
+
+    function: Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]
+    inputs: list[Slice]
+    outputs: list[Slice]
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        return self.inputs
+
+    @property
+    def writes(self) -> Sequence[Slice]:
+        return self.outputs
+
+
+@dataclass(eq=False)
+class CommandBuffer(Thunk):
+    """Thunks that need no Python, which the native driver runs in one go."""
+
+    commands: Sequential
+
+    @property
+    def children(self) -> Sequence[Sequential]:
+        return (self.commands,)
+
+
+@dataclass
+class Program:
+    """A compiled module, ready for a runtime.
+
+    `parameters` and `results` hold one allocation per leaf of the entry's parameters and result, depth first. A
+    result is a whole row-major allocation that no other leaf shares: of kind `result`, or a donated parameter.
+    """
+
+    root: Sequential
+    allocations: list[Allocation]
+    parameter_shapes: list[Shape]
+    result_shape: Shape
+    parameters: list[Allocation]
+    results: list[Allocation]
+
+    def allocate(self, size: int) -> Allocation:
+        """Scratch for a thunk pass: an allocation of its own, undefined at the start of each call."""
+        self.allocations.append(Allocation(len(self.allocations), "temp", size))
+        return self.allocations[-1]
