@@ -1,5 +1,6 @@
 """The mutable graph: instructions, computations and modules. Every edit goes through `Computation`."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -10,6 +11,7 @@ from thunkwright.ir.ops.control import Parameter
 from thunkwright.ir.shapes import Shape
 
 NO_ATTRIBUTES: Mapping[str, str] = MappingProxyType({})
+_module_ids = itertools.count()
 
 
 class Instr:
@@ -221,6 +223,12 @@ class Computation:
         done: dict[Instr, None] = {}
         open_: set[Instr] = set()
         for start in self._instrs:
+            for operand in start.operands + start.control_predecessors:
+                if operand not in done:
+                    break
+            else:
+                done[start] = None
+                continue
             stack = [start]
             while stack:
                 instr = stack[-1]
@@ -242,6 +250,7 @@ class Module:
 
     def __init__(self, name: str, entry: Computation) -> None:
         self.name = name
+        self.id = next(_module_ids)  # tells apart the dumps and records of modules that share a name
         self.entry = entry
         self.is_scheduled = False
         self.attributes: dict[str, str] = {}  # the rest of the `HloModule` line, as written

@@ -1,0 +1,5 @@
+"""Algebraic simplification. No rule changes a value."""
+
+from thunkwright.passes.algebra.table import simplify
+
+__all__ = ["simplify"]

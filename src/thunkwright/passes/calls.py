@@ -1,0 +1,137 @@
+"""Passes over the call graph: inlining, and giving out or sharing computations."""
+
+from collections.abc import Hashable, Iterator
+
+from thunkwright.ir import Computation, Instr, Module, ops
+from thunkwright.passes.base import Context, ModulePass
+from thunkwright.passes.registry import register
+
+CONTROL_FLOW = (ops.While, ops.Conditional)
+_SCALAR_CALLERS = (ops.Reduce, ops.ReduceWindow, ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.Map)
+
+
+@register
+@ModulePass
+def inline_calls(module: Module, context: Context) -> bool:
+    """Replace each `call` by the body of its callee. A call to another execution thread stays."""
+    changed = False
+    pending = [*module.uncalled, module.entry]
+    seen = set(pending)
+    while pending:  # callers first, so that each instruction is copied once however deep the calls nest
+        computation = pending.pop()
+        if not context.threads or computation.execution_thread in context.threads:
+            for call in computation.callers:
+                if call in computation and _is_inlined(call, computation):
+                    _inline(call)
+                    changed = True
+        for caller in computation.callers:
+            fresh = [callee for callee in caller.op.called if callee not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return changed
+
+
+def _is_inlined(instr: Instr, into: Computation) -> bool:
+    return type(instr.op) is ops.Call and instr.op.to_apply.execution_thread == into.execution_thread
+
+
+class _Frame:
+    """A call whose body is being copied."""
+
+    def __init__(self, call: Instr, arguments: list[Instr], after: list[Instr]) -> None:
+        self.call = call
+        self.callee = call.op.called[0]
+        self.copies = dict(zip(self.callee.parameters, arguments, strict=True))
+        self.todo: Iterator[Instr] = iter(self.callee.instructions)
+        self.after = after  # what control edges put before the whole call
+
+
+def _inline(call: Instr) -> None:
+    computation = call.parent
+    frames = [_Frame(call, list(call.operands), list(call.control_predecessors))]
+    made: list[Instr] = []
+    while True:
+        frame = frames[-1]
+        copies = frame.copies
+        for instr in frame.todo:
+            if instr in copies:
+                continue
+            operands = [copies[operand] for operand in instr.operands]
+            after = frame.after + [copies[before] for before in instr.control_predecessors]
+            if _is_inlined(instr, computation):
+                frames.append(_Frame(instr, operands, after))
+                break
+            made.append(copy := computation.add(instr.op, operands, instr.shape, like=instr))
+            copies[instr] = copy
+            for before in after:
+                computation.add_control_edge(before, copy)
+        else:
+            result = copies[frame.callee.root]
+            frames.pop()
+            if not frames:
+                break
+            frames[-1].copies[frame.call] = result
+    for successor in call.control_successors:
+        for before in (*made, *call.control_predecessors):
+            computation.add_control_edge(before, successor)
+    computation.replace_uses(call, result)
+    computation.remove(call)
+
+
+@register
+@ModulePass
+def privatise_control_flow(module: Module, context: Context) -> bool:
+    """Give each `while` and `conditional` computations that nothing else calls."""
+    taken = {
+        callee
+        for computation in module.computations()
+        for caller in computation.callers
+        if not isinstance(caller.op, CONTROL_FLOW)
+        for callee in caller.op.called
+    }
+    seen, pending = set[Computation](), [module.entry]
+    changed = False
+
+    def claim(callee: Computation) -> Computation:
+        own = callee.clone() if callee in taken else callee
+        taken.add(own)
+        return own
+
+    while pending:
+        computation = pending.pop()
+        selected = not context.threads or computation.execution_thread in context.threads
+        for caller in computation.callers:
+            if selected and isinstance(caller.op, CONTROL_FLOW) and (op := caller.op.map_called(claim)) != caller.op:
+                computation.update(caller, op=op)
+                changed = True
+            fresh = [callee for callee in caller.op.called if callee not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return changed
+
+
+@register
+@ModulePass
+def merge_reducers(module: Module, context: Context) -> bool:
+    """Make reducers and comparators of the same structure one computation, so that `cse` sees through them."""
+    by_structure: dict[Hashable, Computation] = {}
+    merged: dict[Computation, Computation] = {}
+    changed = False
+
+    def representative(callee: Computation) -> Computation:
+        if callee not in merged:
+            merged[callee] = by_structure.setdefault(_structure(callee), callee)
+        return merged[callee]
+
+    for computation in module.computations(context.threads):
+        for caller in computation.callers:
+            if isinstance(caller.op, _SCALAR_CALLERS) and any(representative(c) is not c for c in caller.op.called):
+                computation.update(caller, op=caller.op.map_called(representative))
+                changed = True
+    return changed
+
+
+def _structure(computation: Computation) -> Hashable:
+    places = {instr: place for place, instr in enumerate(computation.instructions)}
+    lines = [(instr.op, instr.shape, *[places[x] for x in instr.operands]) for instr in places]
+    return (computation.execution_thread, places[computation.root], *lines)

@@ -1,0 +1,76 @@
+"""A pass made of rules, each of which replaces one instruction."""
+
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from thunkwright.ir import Builder, Computation, Instr, ops
+from thunkwright.passes.base import ComputationPass
+
+Rule = Callable[[Builder, Instr], Instr | None]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+
+class Rules(ComputationPass):
+    """A table of rules, and the pass that applies them, operands first.
+
+    A rule returns the replacement, or None; or the instruction itself, after changing it in place. The driver rewires
+    users, hands on the name and location, drops what is left unused, and tries the rules on what was added.
+    `may_replace` can veto any replacement.
+    """
+
+    def __init__(self, name: str, may_replace: Callable[[Instr], bool] | None = None) -> None:
+        super().__init__(self.rewrite)
+        self.name = name
+        self._may_replace = may_replace
+        self._rules: list[tuple[Collection[type[ops.Op]], Rule]] = []
+        self._by_class: dict[type[ops.Op], list[Rule]] = {}
+
+    def rule(self, *classes: type[ops.Op]) -> Callable[[RuleT], RuleT]:
+        """Decorates a rule for these ops and their subclasses. Rules are tried in the order of their definition."""
+
+        def add(rule: RuleT) -> RuleT:
+            self._rules.append((classes, rule))
+            self._by_class.clear()
+            return rule
+
+        return add
+
+    def rewrite(self, computation: Computation) -> bool:
+        instructions = computation.instructions
+        table = {cls: self._rules_for(cls) for cls in {type(instr.op) for instr in instructions}}
+        if not any(table.values()):
+            return False
+        pending = [instr for instr in reversed(instructions) if table[type(instr.op)]]
+        b = Builder(computation)
+        changed = False
+        while pending:
+            instr = b.origin = pending.pop()
+            if instr not in computation:
+                continue
+            for rule in self._rules_for(type(instr.op)):
+                new = rule(b, instr)
+                if new is None and not b.added:
+                    continue
+                replaced = new is not None and self._install(b, instr, new)
+                added, b.added = b.added[::-1], []
+                for fresh in added:
+                    computation.prune(fresh)
+                if replaced:
+                    pending += [instr, *added] if new is instr else added
+                    changed = True
+                    break
+        return changed
+
+    def _install(self, b: Builder, old: Instr, new: Instr) -> bool:
+        if new is not old:
+            if self._may_replace and not self._may_replace(old):
+                return False
+            if new in b.added:
+                new.name = old.name
+            b.computation.replace(old, new)
+        return True
+
+    def _rules_for(self, cls: type[ops.Op]) -> list[Rule]:
+        if (found := self._by_class.get(cls)) is None:
+            found = self._by_class[cls] = [rule for classes, rule in self._rules if issubclass(cls, tuple(classes))]
+        return found
