@@ -1,0 +1,47 @@
+"""The `interpreter` backend: NumPy, one instruction at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from thunkwright import expand
+from thunkwright.compiler.request import Request, parameter_names
+from thunkwright.errors import UnsupportedError
+from thunkwright.interpreter import Interpreter
+from thunkwright.ir import Module
+from thunkwright.passes import Pipeline, lookup
+from thunkwright.runtime.arguments import Signature, nest
+from thunkwright.runtime.executable import Executable
+from thunkwright.thunks.tree import Sequential
+
+
+def compile(request: Request) -> Executable:
+    module = request.verified_module()
+    names = parameter_names(module)
+    _expand(module, request)
+    signature = Signature(names, [parameter.shape for parameter in module.entry.parameters])
+    interpreter = Interpreter(module)
+
+    def call(*arguments: Any) -> Any:
+        leaves = iter(signature.check(*arguments))
+        return _owned(interpreter.run([nest(shape, leaves) for shape in signature.shapes]))
+
+    return Executable(call, signature, 0, lambda: (module, Sequential([])))
+
+
+def emit(request: Request, stage: str) -> str:
+    if stage != "hlo":
+        raise UnsupportedError(f"the interpreter has no {stage} stage", remedy="use the cpu backend")
+    module = request.verified_module()
+    _expand(module, request)
+    return str(module)
+
+
+def _expand(module: Module, request: Request) -> None:
+    options = request.options
+    Pipeline("interpreter", [*map(lookup, options.passes), *expand.for_interpreter(options)]).run(module, options)
+
+
+def _owned(value: Any) -> Any:
+    """A result may be an argument, a constant or a view, and the caller must be free to write it."""
+    return tuple(map(_owned, value)) if isinstance(value, tuple) else np.array(value, order="C")

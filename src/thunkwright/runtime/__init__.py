@@ -1,0 +1,1 @@
+"""Running compiled programs: arguments, memory, threads and the native driver."""
