@@ -1,0 +1,155 @@
+"""The values of constants, read and written so that every bit survives."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from thunkwright.ir import dtypes
+from thunkwright.ir.dtypes import DType
+from thunkwright.ir.shapes import Shape
+from thunkwright.text.scanner import COMMENT, Scanner
+
+_NUMBER = re.compile(r"[-+]?(?:nan\(0x[0-9a-fA-F]+\)|[\w.]+(?:(?<=[eE])[-+]\d+)?)")
+_UP_TO_PARENTHESIS = re.compile(r"[^()]*+")
+_COMMENT = re.compile(COMMENT)
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{},"))
+_TRUTH = {"true": 1, "false": 0, "1": 1, "0": 0}
+
+
+def read_array(scanner: Scanner, shape: Shape) -> NDArray[Any]:
+    start = scanner.skip()
+    if not shape.is_array:
+        scanner.fail(f"{shape} cannot be a constant", start)
+    if shape.size > 16 and not shape.dtype.is_complex and (array := _read_regular(scanner, shape)) is not None:
+        return array
+    scanner.pos = start
+    numbers: list[re.Match[str]] = []
+    _read_nested(scanner, shape, 0, numbers)
+    try:
+        return _from_words([number[0] for number in numbers], shape.dtype).reshape(shape.dims)
+    except ValueError:
+        wrong = next(number for number in numbers if not _is_value(number[0], shape.dtype.real))
+        scanner.pos = wrong.end()
+        scanner.fail(f"{wrong[0][:40]} is not a value of {shape.dtype.real}", wrong.start())
+
+
+def _read_regular(scanner: Scanner, shape: Shape) -> NDArray[Any] | None:
+    """Read a large, faultless constant in bulk. Anything unusual is left to `_read_nested`."""
+    body = _COMMENT.sub("", scanner.need(_UP_TO_PARENTHESIS, "values")[0])
+    if body.count(",") != shape.size - 1 or not scanner.at(")"):
+        return None
+    punctuation = b""
+    for size in reversed(shape.dims):
+        punctuation = b"{" + b",".join([punctuation] * size) + b"}"
+    if body.encode(errors="replace").translate(None, _NOT_PUNCTUATION) != punctuation:
+        return None
+    try:
+        return _from_words(body.replace("{", " ").replace("}", " ").split(","), shape.dtype).reshape(shape.dims)
+    except ValueError:
+        return None
+
+
+def _read_nested(scanner: Scanner, shape: Shape, depth: int, numbers: list[re.Match[str]]) -> None:
+    if depth < shape.rank:
+        start, count = scanner.skip(), 0
+        scanner.expect("{")
+        while not scanner.accept("}"):
+            _read_nested(scanner, shape, depth + 1, numbers)
+            scanner.accept(",")
+            count += 1
+        if count != shape.dims[depth]:
+            scanner.fail(f"dimension {depth} of {shape} needs {shape.dims[depth]} entries, not {count}", start)
+    elif shape.dtype.is_complex:
+        scanner.expect("(")
+        for closer in ",)":
+            numbers.append(scanner.need(_NUMBER, "a number"))
+            scanner.expect(closer)
+    else:
+        numbers.append(scanner.need(_NUMBER, "a number"))
+
+
+def _is_value(word: str, dtype: DType) -> bool:
+    try:
+        _from_words([word], dtype)
+    except ValueError:
+        return False
+    return True
+
+
+def _from_words(words: Sequence[str], dtype: DType) -> NDArray[Any]:
+    """Raises ValueError if a word is no number, or does not fit."""
+    if dtype.is_complex:
+        return _from_words(words, dtype.real).view(dtype.numpy)
+    if dtype.is_float:
+        return _floats(words, dtype)
+    if dtype is dtypes.PRED:
+        integers, low, high = [_TRUTH.get(word.strip(), 2) for word in words], 0, 1
+    else:
+        low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
+        integers, high = list(map(int, words)), low + (1 << dtype.bits) - 1
+    if integers and not low <= min(integers) <= max(integers) <= high:
+        raise ValueError
+    return np.array(integers, np.int64 if low else np.uint64).astype(dtype.numpy)
+
+
+def _floats(words: Sequence[str], dtype: DType) -> NDArray[Any]:
+    payloads: dict[int, int] = {}
+    try:
+        wide = np.array(list(map(float, words)))
+    except ValueError:
+        payloads = {i: int(word[word.index("(") + 1 : -1], 16) for i, word in enumerate(words) if "nan(" in word}
+        wide = np.array([float(word.partition("(")[0]) for word in words])
+    with np.errstate(all="ignore"):
+        values: NDArray[Any] = wide.astype(dtype.numpy)
+        if (np.isfinite(wide) > np.isfinite(values)).any():
+            raise ValueError
+    for i, payload in payloads.items():
+        if not 0 < payload <= (mask := _payload_mask(dtype)):
+            raise ValueError
+        bits = values.view(f"u{dtype.size}")
+        bits[i] = int(bits[i]) & ~mask | payload
+    return values
+
+
+def _payload_mask(dtype: DType) -> int:
+    """The bits in which one NaN differs from another. The `fn` types have no choice of NaN."""
+    return 0 if "fn" in dtype.name else (1 << int(ml_dtypes.finfo(dtype.numpy).nmant)) - 1
+
+
+def write_array(array: NDArray[Any]) -> str:
+    if not array.size:
+        empty = array.shape.index(0)
+        words, dims = ["{}"] * int(np.prod(array.shape[:empty])), array.shape[:empty]
+    else:
+        words, dims = _to_words(array.reshape(-1), dtypes.from_numpy(array.dtype)), array.shape
+    for size in reversed(dims):
+        words = ["{" + ", ".join(words[i : i + size]) + "}" for i in range(0, len(words), size)]
+    return words[0]
+
+
+def _to_words(values: NDArray[Any], dtype: DType) -> list[str]:
+    if dtype.is_complex:
+        parts = _to_words(values.view(dtype.real.numpy), dtype.real)
+        return [f"({real}, {imaginary})" for real, imaginary in zip(parts[::2], parts[1::2], strict=True)]
+    if dtype is dtypes.PRED:
+        return ["true" if value else "false" for value in values.tolist()]
+    if not dtype.is_float:
+        return list(map(str, values.tolist()))
+    with np.errstate(all="ignore"):
+        wide = values.astype(np.float64)
+        words = list(map(str, wide.tolist() if dtype.bits == 64 else values.astype(np.float32)))
+        # Readers round twice, through f64, which can take the shortest digits to the wrong neighbour.
+        inexact = np.array(list(map(float, words))).astype(dtype.numpy).astype(np.float64) != wide
+    for i in np.flatnonzero(inexact).tolist():
+        words[i] = _nan(int(values.view(f"u{dtype.size}")[i]), dtype) if np.isnan(wide[i]) else str(float(wide[i]))
+    return [word.removesuffix(".0") for word in words]
+
+
+def _nan(bits: int, dtype: DType) -> str:
+    mask = _payload_mask(dtype)
+    sign = "-" if bits >> dtype.bits - 1 and "fnu" not in dtype.name else ""
+    return f"{sign}nan" if bits & mask == (mask + 1) // 2 else f"{sign}nan({bits & mask:#x})"

@@ -1,0 +1,80 @@
+"""Tells the input formats apart, and hands each to its parser."""
+
+import os
+import re
+
+from thunkwright.errors import Error, LimitError, Location, ParseError, Source
+from thunkwright.ir.graph import Module
+from thunkwright.text import limits
+from thunkwright.text.parser import parse_hlo
+from thunkwright.text.scanner import SPACE
+
+# An HLO computation may be named `module` too, but its body starts with an instruction.
+_MLIR = re.compile(
+    rf'{SPACE}(?:[#!"]|func\.func\b|(?:builtin\.)?module\s*+(?:@|attributes\b|\{{(?!{SPACE}(?:ROOT\s+)?%?[\w.-]+\s*=)))'
+)
+_BYTECODE_MAGIC = b"ML\xefR"
+# Field 1 is the module's name and field 2 the entry's. A dump's HloProto wraps the module in a field 1 of its own.
+_PROTO = re.compile(rb"(?P<wrapper>\n[\x80-\xff]{0,4}[\x00-\x7f])??\n[\x00-\xff]\x01?[ -~]*?\x12", re.DOTALL)
+
+
+def parse(text: str, name: str = "<text>") -> Module:
+    """Read HLO or StableHLO text, checking only its syntax. Errors call the text `name`."""
+    if not isinstance(text, str):
+        remedy = "use thunkwright.load to read a file"
+        raise Error(f"parse takes text, not {type(text).__name__}", cause="input", remedy=remedy)
+    _check_size(len(text), name)
+    source = Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+    if not source.text or source.text.isspace():
+        raise ParseError("the text is empty", location=Location(source, 0), remedy="give HLO or StableHLO text")
+    if _MLIR.match(source.text):
+        from thunkwright.text.stablehlo import parse_stablehlo  # large, and HLO does not need it
+
+        return parse_stablehlo(source)
+    return parse_hlo(source)
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read a file of HLO or StableHLO text, StableHLO bytecode or an HloModuleProto, whatever its extension."""
+    name = os.fspath(path)
+    try:
+        with open(path, "rb") as file:
+            _check_size(os.fstat(file.fileno()).st_size, name)
+            data = file.read()
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {name[:200]}: {getattr(error, 'strerror', error)}", cause="file") from None
+    return parse_bytes(data, name)
+
+
+def parse_bytes(data: bytes, name: str) -> Module:
+    """Read what a file holds."""
+    if data.startswith(_BYTECODE_MAGIC):
+        return parse(_translate("StableHLO bytecode", data, name), name)
+    if proto := _PROTO.match(data):
+        return parse(_translate("an HloModuleProto", data[max(0, proto.end("wrapper")) :], name), name)
+    try:
+        return parse(data.decode(), name)
+    except UnicodeDecodeError as error:
+        read = Source(name, data[: error.start].decode())
+        remedy = "save it as UTF-8, and check that it is not compressed or cut off"
+        raise ParseError("this is not UTF-8 text", location=Location(read, len(read.text)), remedy=remedy) from None
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > limits.TEXT_SIZE:
+        remedy = "pass large constants as parameters"
+        raise LimitError(f"{name} has {size} characters, over the limit of {limits.TEXT_SIZE}", remedy=remedy)
+
+
+def _translate(kind: str, data: bytes, name: str) -> str:
+    """The text of a binary format, by way of jaxlib."""
+    try:
+        from thunkwright.text import binary
+    except ImportError:
+        remedy = "pip install 'thunkwright[jax]'"
+        raise Error(f"{name} is {kind}, and reading that needs JAX", cause="dependency", remedy=remedy) from None
+    try:
+        return binary.stablehlo_text(data) if data.startswith(_BYTECODE_MAGIC) else binary.hlo_text(data)
+    except Exception as error:  # jaxlib has no one class for its errors
+        remedy = "check that the file is whole, and that JAX is as new as what wrote it"
+        raise ParseError(f"{name} starts like {kind}, but JAX cannot read it: {error}", remedy=remedy) from None
