@@ -1,5 +1,6 @@
 """The errors that thunkwright raises on purpose."""
 
+import re
 from dataclasses import dataclass, field
 
 
@@ -26,6 +27,12 @@ class Location:
     @property
     def column(self) -> int:
         return self.offset - self.source.text.rfind("\n", 0, self.offset)
+
+    def narrowed(self, attribute: str) -> "Location":
+        """The value of `attribute=` within this stretch, or the whole stretch if it has none."""
+        pattern = re.compile(rf",\s*{re.escape(attribute)}\s*=\s*(\{{[^{{}}]*\}}|[^\s,]+)")
+        found = attribute and pattern.search(self.source.text, self.offset, self.offset + self.length)
+        return Location(self.source, found.start(1), len(found[1])) if found else self
 
     def quote(self, width: int = 100) -> str:
         """The source line, cut to `width` round the place, with carets under it."""

@@ -1,6 +1,7 @@
 """Shapes and layouts, both immutable."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,9 +29,11 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         details = "T" * bool(self.tiles) + "".join(f"({_listed(tile).replace('-1', '*')})" for tile in self.tiles)
+        early = re.split(r"SC|P|M", self.other, maxsplit=1)[0]  # XLA reads the fields in one order only
+        details += early
         details += f"E({self.element_bits})" if self.element_bits else ""
         details += f"S({self.memory_space})" if self.memory_space else ""
-        details += self.other
+        details += self.other.removeprefix(early)
         return f"{{{_listed(self.minor_to_major)}{':' * bool(details)}{details}}}"
 
 
@@ -95,6 +98,8 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         if self.dtype is TUPLE:
             return f"({', '.join(map(str, self.elements))})"
+        if self.elements:
+            return f"b({self.elements[0]})"  # XLA's buffer type, which is opaque to us
         dims = _listed(f"<={size}" if d in self.dynamic else size for d, size in enumerate(self.dims))
         layout = str(self.layout or "")
         return f"{self.dtype}[{dims}]{'' if layout == '{}' else layout}"

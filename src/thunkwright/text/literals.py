@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import DType
+from thunkwright.ir.ops import Literal
 from thunkwright.ir.shapes import Shape
 from thunkwright.text.scanner import COMMENT, Scanner
 
@@ -17,13 +18,30 @@ _NUMBER = re.compile(r"[-+]?(?:nan\(0x[0-9a-fA-F]+\)|[\w.]+(?:(?<=[eE])[-+]\d+)?
 _UP_TO_PARENTHESIS = re.compile(r"[^()]*+")
 _COMMENT = re.compile(COMMENT)
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"{},"))
+_BARE_MINUS_ZERO = re.compile(r"-0(?![\w.])")
+_LONGEST_IMPLIED = 2**20
 _TRUTH = {"true": 1, "false": 0, "1": 1, "0": 0}
 
 
-def read_array(scanner: Scanner, shape: Shape) -> NDArray[Any]:
+class _WithBareMinusZero(Literal):
+    """XLA prints negative zero as `-0`, but reads that as +0. We read what was meant, and keep the spelling."""
+
+    __slots__ = ()
+
+
+def read_literal(scanner: Scanner, shape: Shape) -> Literal:
+    start = scanner.skip()
+    array = _read_array(scanner, shape)
+    return (_WithBareMinusZero if _BARE_MINUS_ZERO.search(scanner.text, start, scanner.pos) else Literal)(array)
+
+
+def _read_array(scanner: Scanner, shape: Shape) -> NDArray[Any]:
     start = scanner.skip()
     if not shape.is_array:
         scanner.fail(f"{shape} cannot be a constant", start)
+    if shape.rank == 1 and 0 < shape.size <= _LONGEST_IMPLIED and _NUMBER.match(scanner.text, start):
+        first = _read_array(scanner, Shape(shape.dtype))  # XLA takes a bare number as the first element
+        return np.concatenate([first.reshape(1), np.zeros(shape.size - 1, first.dtype)])
     if shape.size > 16 and not shape.dtype.is_complex and (array := _read_regular(scanner, shape)) is not None:
         return array
     scanner.pos = start
@@ -120,7 +138,12 @@ def _payload_mask(dtype: DType) -> int:
     return 0 if "fn" in dtype.name else (1 << int(ml_dtypes.finfo(dtype.numpy).nmant)) - 1
 
 
-def write_array(array: NDArray[Any]) -> str:
+def write_literal(literal: Literal) -> str:
+    text = _write_array(literal.array)
+    return text if isinstance(literal, _WithBareMinusZero) else _BARE_MINUS_ZERO.sub("-0.0", text)
+
+
+def _write_array(array: NDArray[Any]) -> str:
     if not array.size:
         empty = array.shape.index(0)
         words, dims = ["{}"] * int(np.prod(array.shape[:empty])), array.shape[:empty]

@@ -11,14 +11,14 @@ from thunkwright.ir.graph import NO_ATTRIBUTES, Computation, Instr, Module, call
 from thunkwright.ir.shapes import Shape
 from thunkwright.text import limits
 from thunkwright.text.attributes import CALLEE_ROLES, fields_of
-from thunkwright.text.literals import read_array
+from thunkwright.text.literals import read_literal
 from thunkwright.text.scanner import ARRAY_SHAPE, CUT_OFF, NAME, STRING, Scanner, suggest
 
 # XLA's opcodes that have no class. Any opcode may also take an asynchronous suffix.
 _UNINTERPRETED = (
     "all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "collective-reduce",
     "domain", "infeed", "outfeed", "partition-id", "ragged-all-to-all", "ragged-dot", "recv", "reduce-scatter",
-    "replica-id", "scaled-dot", "scan", "send",
+    "replica-id", "scaled-dot", "scan", "send", "shuffle",
 )  # fmt: skip
 _ASYNCHRONOUS = ("-start", "-update", "-done")
 _BRANCHES = ("true_computation", "false_computation")
@@ -30,8 +30,8 @@ _ENTRY = re.compile(r"ENTRY(?![\w.-])")
 _ROOT = re.compile(r"ROOT(?![\w.-])")
 _KEY = re.compile(r"([A-Za-z_][\w-]*+)\s*+=")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
-_SHAPE_NEXT = re.compile(r"\(|\w++\[")
-_CALL_NEXT = re.compile(r"[a-z][a-z0-9-]*+\s*+\(")
+_SHAPE_NEXT = re.compile(r"b?\(|\w++\[")
+_CALL_NEXT = re.compile(r"[a-z][a-z0-9-]++\s*+\(")
 # An instruction as XLA prints it, on one line. `_known_instruction` looks the parts up by their text.
 _LINE = re.compile(
     rf"\s*+(ROOT )?%?({NAME}) = ({ARRAY_SHAPE}|\([^\n]*?\)) ([a-z][a-z0-9-]*+)\(([^()\n]*+)\)"
@@ -216,7 +216,7 @@ class _Parser(Scanner):
         if self.match(_ELIDED):
             return ops.ElidedConstant, {"identity": next(_elided_constants)}, ()
         if not shape.is_tuple:
-            return ops.Constant, {"literal": ops.Literal(read_array(self, shape))}, ()
+            return ops.Constant, {"literal": read_literal(self, shape)}, ()
         self.expect("(")
         parts = []
         for number, element in enumerate(shape.elements):

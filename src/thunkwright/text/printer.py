@@ -8,7 +8,7 @@ from thunkwright.ir import dtypes, ops
 from thunkwright.ir.graph import Computation, Instr, Module, called_from
 from thunkwright.ir.shapes import Shape
 from thunkwright.text.attributes import CALLEE_ROLES, fields_of
-from thunkwright.text.literals import write_array
+from thunkwright.text.literals import write_literal
 
 Named = TypeVar("Named", Instr, Computation)
 
@@ -78,7 +78,7 @@ def _is_tuple_constant(instr: Instr) -> bool:
 
 def _constant_text(instr: Instr) -> str:
     if isinstance(instr.op, ops.Constant):
-        return write_array(instr.op.literal.array)
+        return write_literal(instr.op.literal)
     return f"({', '.join(map(_constant_text, instr.operands))})"
 
 

@@ -131,7 +131,7 @@ class Scanner:
                 self.fail(f"this string is never closed, so {CUT_OFF}", found.start())
             elif token[0] in ")]}\n":  # another kind of bracket, or the next instruction
                 self.fail(f"this {self.text[opened[-1]]!r} is never closed", opened[-1])
-        self.fail(f"this {self.text[opened[-1]]!r} is never closed, so {CUT_OFF}", opened[-1])
+        raise ParseError(f"this bracket is never closed, so {CUT_OFF}", location=self.since(opened[-1]))
 
     def raw_value(self) -> str:
         """The value of an attribute that we do not interpret, as written."""
@@ -154,6 +154,11 @@ class Scanner:
             if depth >= limits.NESTING:
                 raise LimitError(f"tuples nest deeper than the limit of {limits.NESTING}", location=self.since(start))
             return Shape.tuple_of(self.listed(lambda: self.shape(depth + 1), "()"))
+        if self.text.startswith("b(", start):  # a buffer, which only XLA's own custom calls can use
+            self.pos += 2
+            held = self._array_shape(self.skip())
+            self.expect(")")
+            return Shape(dtypes.OPAQUE, elements=(held,))
         if (found := _ARRAY_SHAPE.match(self.text, start)) and (known := self.shapes.get(found[0])):
             self.pos = found.end()
             return known
