@@ -12,7 +12,7 @@ from thunkwright.codegen.maths.conversions import arithmetic_type, convert, narr
 from thunkwright.codegen.values import Value, intrinsic, pair, select
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Computation, Instr, ops
-from thunkwright.ir.dtypes import F32, F64, U16, DType
+from thunkwright.ir.dtypes import F8E8M0FNU, F32, F64, U8, U16, DType
 
 __all__ = ["apply", "arithmetic_type", "evaluate", "narrow", "widen"]
 
@@ -214,6 +214,8 @@ def _compare(direction: str, a: Value, b: Value) -> Value:
 
 
 def _total_order_key(x: Value) -> Value:
-    bits = floats.bits_of(x if x.dtype.bits >= 16 else widen(x))
-    width = bits.dtype.bits
+    if x.dtype is F8E8M0FNU:  # it has no sign
+        return x.bitcast(U8)
+    width = x.dtype.bits
+    bits = widen(floats.bits_of(x))
     return bits ^ ((bits >> (width - 1)) & ((1 << (width - 1)) - 1))

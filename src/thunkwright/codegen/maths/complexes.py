@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from thunkwright.codegen.maths import coefficients, exponentials, floats, logarithms, roots, trigonometry
 from thunkwright.codegen.maths.conversions import convert
-from thunkwright.codegen.maths.floats import exact_product, exact_sum, is_finite, is_infinite, is_nan, scale, with_sign
+from thunkwright.codegen.maths.floats import exact_product, exact_sum, is_finite, is_infinite, is_nan, with_sign
 from thunkwright.codegen.maths.outline import call_shared
 from thunkwright.codegen.values import Value, multiply_add, pair, select
 from thunkwright.ir.dtypes import C128, F32, F64
@@ -142,7 +142,7 @@ def rsqrt(z: Value) -> Value:
     size, restoring = floats.sqrt(_norm(_moderated(z))), _restoring(z, -1)
     result = pair(x * restoring / size, -y * restoring / size)
     result = select(_has_infinity(z), pair(x.like(0), with_sign(0, -y)), result)
-    return select(_is_zero(z), z.like(complex(math.inf, math.nan)), result)  # type: ignore[arg-type]
+    return select(_is_zero(z), pair(x.like(math.inf), x.like(math.nan)), result)
 
 
 @_shared
@@ -154,8 +154,8 @@ def cbrt(z: Value) -> Value:
 
 def _exp(z: Value) -> Value:
     x, y = z.parts
-    m, n = exponentials.exp_factors(x)
-    result = pair(scale(m * trigonometry.cos(y), n), select(y.eq(0), y, scale(m * trigonometry.sin(y), n)))
+    real, imaginary = (exponentials.times_exp(wave(y), x) for wave in (trigonometry.cos, trigonometry.sin))
+    result = pair(real, select(y.eq(0), y, imaginary))
     unbounded = pair(select(x < 0, 0, x), select(x < 0, 0, y - y))
     return select(is_infinite(x) & ~is_finite(y), unbounded, result)
 
@@ -240,13 +240,12 @@ def power(z: Value, w: Value) -> Value:
 def _hyperbolic(z: Value, odd: bool) -> Value:
     """sinh z if `odd`, else cosh z."""
     x, y = z.parts
-    m, n = exponentials.exp_factors(abs(x))
 
     def times_cosh(factor: Value) -> Value:
-        return select(abs(x) > 700, scale(m * factor, n - 1), exponentials.cosh(x) * factor)
+        return select(abs(x) > 700, exponentials.times_exp(factor * 0.5, abs(x)), exponentials.cosh(x) * factor)
 
     def times_sinh(factor: Value) -> Value:
-        product = select(abs(x) > 700, scale(with_sign(m, x) * factor, n - 1), exponentials.sinh(x) * factor)
+        product = select(abs(x) > 700, with_sign(1, x) * times_cosh(factor), exponentials.sinh(x) * factor)
         return select(x.eq(0) & ~is_finite(y), x, product)
 
     first, second = (times_sinh, times_cosh) if odd else (times_cosh, times_sinh)

@@ -114,7 +114,7 @@ def narrow(x: Value, dtype: DType) -> Value:
     if dtype is BF16:
         return (select(is_nan(x), bits | (1 << 22), _rounded(bits, 16)) >> 16).to(U16).bitcast(BF16)
     if dtype is F8E8M0FNU:  # ties round up, and there is no zero and no sign
-        code = select(bits > (1 << 22), (bits + (1 << 22)) >> _F32_MANTISSA, 0)
+        code = select(bits < (3 << 21), 0, (bits + (1 << 22)) >> _F32_MANTISSA)
         return select(x > 0, code, 0xFF).to(U8).bitcast(dtype)
     return _encode(x, dtype).to(_storage(dtype)).bitcast(dtype)
 
@@ -152,7 +152,7 @@ def convert(x: Value, dtype: DType) -> Value:
     if dtype.is_complex:
         return pair(*(convert(part, dtype.real) for part in x.parts or (x, x.fn.constant(dtype.real, 0))))
     if x.parts:
-        return x.parts[0].ne(0) | x.parts[1].ne(0) if dtype is PRED else convert(x.parts[0], dtype)
+        return convert(x.parts[0], dtype)
     x = widen(x)
     if x.dtype.is_float and dtype.is_integer:
         x = _saturated(x, dtype)
@@ -199,8 +199,8 @@ def reinterpret(x: Value, dtype: DType) -> Value:
 def reduce_precision(x: Value, exponent_bits: int, mantissa_bits: int) -> Value:
     """Rounds to a format without subnormals, and keeps the type."""
     if x.dtype.bits < 16:
-        exponent_bits = exponent_bits if exponent_bits < ml_dtypes.finfo(x.dtype.numpy).nexp else 8
-        return narrow(reduce_precision(widen(x), exponent_bits, mantissa_bits), x.dtype)
+        wider = convert(x, F32 if x.dtype is F8E8M0FNU else F16)  # as XLA does
+        return convert(reduce_precision(wider, exponent_bits, mantissa_bits), x.dtype)
     form, bits = _format(x.dtype), x.bitcast(_storage(x.dtype))
     size = original = bits & (form.sign - 1)
     if (dropped := form.mantissa_bits - mantissa_bits) > 0:

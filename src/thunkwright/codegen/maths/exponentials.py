@@ -4,6 +4,7 @@ import math
 
 from thunkwright.codegen.maths import coefficients
 from thunkwright.codegen.maths.floats import (
+    BIAS,
     MANTISSA_BITS,
     at_least,
     at_most,
@@ -24,7 +25,7 @@ _LN2 = math.log(2)
 
 def ln2_pieces(dtype: DType) -> tuple[float, ...]:
     """ln 2 as a sum. The first piece times any exponent is exact."""
-    return pieces(coefficients.LN2, *((16, 24) if dtype is F32 else (42, 53)))
+    return pieces(coefficients.LN2, *((15, 24) if dtype is F32 else (41, 53)))
 
 
 def reduce(x: Value) -> tuple[Value, Value]:
@@ -43,14 +44,15 @@ def _exp_within_limit(x: Value) -> Value:
     return scale(exp_near_zero(r), n)
 
 
-def exp_factors(x: Value) -> tuple[Value, Value]:
-    """m and n with e**x = m * 2**n, for callers whose result is finite where e**x is not."""
-    n, r = reduce(clamp(x, -LIMIT[x.dtype], LIMIT[x.dtype]))
-    return exp_near_zero(r), n
-
-
 def exp(x: Value) -> Value:
-    return scale(*exp_factors(x))
+    return _exp_within_limit(clamp(x, -LIMIT[x.dtype], LIMIT[x.dtype]))
+
+
+def times_exp(factor: Value, x: Value) -> Value:
+    """factor * e**x for |factor| <= 1, which may be finite where e**x is not."""
+    n, r = reduce(clamp(x, -LIMIT[x.dtype], 1.2 * LIMIT[x.dtype]))
+    early = clamp(n, 0, BIAS[x.dtype] - 1)
+    return scale(exp_near_zero(r) * scale(factor, early), n - early)
 
 
 def exp2(x: Value) -> Value:
@@ -72,8 +74,8 @@ def logistic(x: Value) -> Value:
 
 
 def _half_exp(x: Value) -> Value:
-    m, n = exp_factors(x)
-    return scale(m, n - 1)
+    n, r = reduce(at_most(x, LIMIT[x.dtype]))
+    return scale(exp_near_zero(r), n - 1)
 
 
 def sinh(x: Value) -> Value:

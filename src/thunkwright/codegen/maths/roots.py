@@ -58,9 +58,7 @@ def _power(x: Value, y: Value) -> Value:
     whole = _is_whole(y)
     result = select(sign_bit(x) & whole & ~_is_whole(y * 0.5), -result, result)
     result = select((x < 0) & is_finite(x) & ~whole, math.nan, result)
-    return select(
-        y.eq(0) | x.eq(1) | (size.eq(1) & is_infinite(y)), 1, select(size.eq(1) & whole, with_sign(1, result), result)
-    )
+    return select(y.eq(0) | x.eq(1) | (size.eq(1) & is_infinite(y)), 1, result)
 
 
 def _is_whole(x: Value) -> Value:
