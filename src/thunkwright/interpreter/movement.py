@@ -33,7 +33,8 @@ def windows(x: Array, sizes: Sequence[int]) -> Array:
 
 
 def _clamped_window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
-    firsts = [min(max(int(widen(start)), 0), n - size) for start, size, n in zip(starts, sizes, x.shape, strict=True)]
+    wanted = [number for start in starts for number in widen(start).reshape(-1).tolist()]
+    firsts = [min(max(start, 0), n - size) for start, size, n in zip(wanted, sizes, x.shape, strict=True)]
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
 
 

@@ -24,7 +24,7 @@ def _get_and_update_state(op: ops.RngGetAndUpdateState, step: Step) -> Array:
 @rule(ops.RngBitGenerator)
 def _bit_generator(op: ops.RngBitGenerator, step: Step, state: Array) -> Value:
     shape = step.shape.elements[1]
-    key, *rest = words = np.ascontiguousarray(state).view(np.uint64).tolist()
+    key, *rest = words = state.tolist()
     if op.algorithm == "rng_three_fry":
         bits, used = _threefry_bits(key, rest[0], shape)
         words[1] = (rest[0] + used) % 2**64
@@ -32,7 +32,7 @@ def _bit_generator(op: ops.RngBitGenerator, step: Step, state: Array) -> Value:
         counter = rest[0] | (rest[1] if len(rest) > 1 else key) << 64
         bits, used = _philox_bits(key, counter, shape)
         words[1:3] = _words(counter + used)[: len(rest)]
-    return np.array(words, np.uint64).view(state.dtype), from_bits(bits, shape.dtype).reshape(shape.dims)
+    return np.array(words, np.uint64), from_bits(bits, shape.dtype).reshape(shape.dims)
 
 
 def _threefry_bits(key: int, counter: int, shape: Shape) -> tuple[Array, int]:

@@ -61,7 +61,7 @@ def _reduce_window(op: ops.ReduceWindow, step: Step, *operands: Array) -> Value:
     arrays, initials = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     dims = [w.positions(extent) for w, extent in zip(op.window, arrays[0].shape, strict=True)]
     totals = [np.full(dims, x, x.dtype) for x in initials]
-    if not totals[0].size or not arrays[0].size or any(w.size == 0 for w in op.window):
+    if not totals[0].size or not arrays[0].size:
         return one_or_tuple(totals)
     if monoid := monoids.recognise(op.to_apply):
         x = monoid.enter(arrays[0])

@@ -17,8 +17,8 @@ from thunkwright.text.scanner import ARRAY_SHAPE, CUT_OFF, NAME, STRING, Scanner
 # XLA's opcodes that have no class. Any opcode may also take an asynchronous suffix.
 _UNINTERPRETED = (
     "all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "collective-reduce",
-    "domain", "infeed", "outfeed", "partition-id", "ragged-all-to-all", "ragged-dot", "recv", "reduce-scatter",
-    "replica-id", "scaled-dot", "scan", "send", "shuffle",
+    "domain", "dot-general", "infeed", "outfeed", "partition-id", "ragged-all-to-all", "recv", "reduce-scatter",
+    "replica-id", "send",
 )  # fmt: skip
 _ASYNCHRONOUS = ("-start", "-update", "-done")
 _BRANCHES = ("true_computation", "false_computation")

@@ -115,21 +115,23 @@ from thunkwright.ir.ops.movement import (
     Slice,
     Transpose,
 )
+from thunkwright.ir.ops.newer import RaggedDot, ScaledDot, Scan, Shuffle
 from thunkwright.ir.ops.random import Rng, RngBitGenerator, RngGetAndUpdateState
 from thunkwright.ir.ops.windows import Reduce, ReduceWindow, SelectAndScatter, Sort, TopK, Window, WindowDim
 
 __all__ = [
     "Abs", "Acos", "Acosh", "Add", "AddDependency", "AfterAll", "And", "Asin", "Asinh", "Atan2", "Atanh",
     "BatchNormGrad", "BatchNormInference", "BatchNormTraining", "Binary", "Bitcast", "BitcastConvert", "Broadcast",
-    "Call", "Cbrt", "Ceil", "Cholesky", "Clamp", "Clz", "Compare", "Complex", "Concatenate", "Conditional",
-    "Constant", "ConvLabels", "Convert", "Convolution", "Copy", "Cos", "Cosh", "CustomCall", "Dims", "Divide", "Dot",
+    "Call", "Cbrt", "Ceil", "Cholesky", "Clamp", "Clz", "Compare", "Complex", "Concatenate", "Conditional", "Constant",
+    "ConvLabels", "Convert", "Convolution", "Copy", "Cos", "Cosh", "CustomCall", "Dims", "Divide", "Dot",
     "DynamicReshape", "DynamicSlice", "DynamicUpdateSlice", "Elementary", "Elementwise", "ElidedConstant", "Erf",
     "Exp", "Exp2", "Expm1", "Fft", "Floor", "Fma", "Forwarding", "Fusion", "Gather", "GetDimensionSize",
     "GetTupleElement", "Imag", "Iota", "IsFinite", "Literal", "Log", "Log1p", "Log2", "Logistic", "Map", "Maximum",
     "Minimum", "MulHi", "Multiply", "Negate", "Not", "OPS", "Op", "OptBarrier", "Or", "Pad", "Parameter", "PopCount",
-    "Power", "Real", "Reduce", "ReducePrecision", "ReduceWindow", "Remainder", "Reshape", "Reverse", "Rng",
-    "RngBitGenerator", "RngGetAndUpdateState", "RoundAway", "RoundEven", "Rsqrt", "Scatter", "Select",
-    "SelectAndScatter", "SetDimensionSize", "ShiftLeft", "ShiftRightArithmetic", "ShiftRightLogical", "Sign", "Sin",
-    "Sinh", "Slice", "Sort", "Sqrt", "StochasticConvert", "Subtract", "Tan", "Tanh", "TopK", "Transpose",
-    "TriangularSolve", "Tuple", "Unary", "Uninterpreted", "While", "Window", "WindowDim", "Xor",
+    "Power", "RaggedDot", "Real", "Reduce", "ReducePrecision", "ReduceWindow", "Remainder", "Reshape", "Reverse",
+    "Rng", "RngBitGenerator", "RngGetAndUpdateState", "RoundAway", "RoundEven", "Rsqrt", "ScaledDot", "Scan",
+    "Scatter", "Select", "SelectAndScatter", "SetDimensionSize", "ShiftLeft", "ShiftRightArithmetic",
+    "ShiftRightLogical", "Shuffle", "Sign", "Sin", "Sinh", "Slice", "Sort", "Sqrt", "StochasticConvert", "Subtract",
+    "Tan", "Tanh", "TopK", "Transpose", "TriangularSolve", "Tuple", "Unary", "Uninterpreted", "While", "Window",
+    "WindowDim", "Xor",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Dims = tuple[int, ...]
 OPS: dict[str, type["Op"]] = {}
+FARTHEST = 2**48  # how far padding, strides and dilations may reach, so that index arithmetic fits in 64 bits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -111,6 +111,7 @@ class AddDependency(Forwarding): ...
 @op("after-all")
 class AfterAll(Op):
     def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require(all(x.dtype is TOKEN for x in operands), "takes only tokens")
         return Shape(TOKEN)
 
 
@@ -143,6 +144,8 @@ class Map(Op):
     def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
         self.require_arrays(operands)
         self.require(len({x.dims for x in operands}) == 1, "needs one or more operands with the same dimensions")
+        whole = self.dimensions in ((), tuple(range(operands[0].rank)))
+        self.require(whole, "applies to every dimension, in order", "dimensions")
         self.require_arrays([result := self.to_apply.root.shape])
         self.require_signature("to_apply", self.to_apply, [Shape(x.dtype) for x in operands], Shape(result.dtype))
         return operands[0].with_dtype(result.dtype)

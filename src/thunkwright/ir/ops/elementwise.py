@@ -337,7 +337,8 @@ class StochasticConvert(Op):
         x, random = operands
         self.require(x.dtype.is_float, f"takes floats, not {x}")
         self.require(random.compatible(x.with_dtype(dtypes.unsigned(x.dtype.bits))), f"cannot round {x} by {random}")
-        return x.with_dtype(self.needs(declared).dtype)
+        self.require_arrays([result := self.needs(declared)])
+        return x.with_dtype(result.dtype)
 
 
 @op("reduce-precision")

@@ -9,8 +9,17 @@ from thunkwright.ir.ops.windows import Window, window_positions
 from thunkwright.ir.shapes import Shape
 
 
+class _SumOfProducts(Op):
+    def typed_result(self, lhs: Shape, rhs: Shape, declared: Shape | None) -> Shape:
+        result = declared or lhs
+        self.require_arrays([lhs, rhs, result])
+        if (lhs.dtype.is_complex or rhs.dtype.is_complex) and not result.dtype.is_complex:
+            self.require(False, f"of {lhs} and {rhs} is complex, not {result.dtype}")
+        return result
+
+
 @op("dot", 2)
-class Dot(Op):
+class Dot(_SumOfProducts):
     """Result dimensions are batch, then free on the left, then free on the right. The type may be declared wider."""
 
     lhs_contracting_dims: Dims = ()
@@ -26,7 +35,7 @@ class Dot(Op):
 
     def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
         lhs, rhs = operands
-        self.require_arrays([lhs, rhs, declared or lhs])
+        result = self.typed_result(lhs, rhs, declared)
         self.require_dims(self.lhs_batch_dims + self.lhs_contracting_dims, lhs.rank, "lhs_contracting_dims")
         self.require_dims(self.rhs_batch_dims + self.rhs_contracting_dims, rhs.rank, "rhs_contracting_dims")
         for role in ("batch", "contracting"):
@@ -34,7 +43,7 @@ class Dot(Op):
             right = [rhs.dims[d] for d in getattr(self, f"rhs_{role}_dims")]
             self.require(left == right, f"has {role} sizes {left} and {right}, which differ", f"rhs_{role}_dims")
         dims = [lhs.dims[d] for d in self.lhs_batch_dims + self.lhs_free(lhs.rank)]
-        return (declared or lhs).with_dims(dims + [rhs.dims[d] for d in self.rhs_free(rhs.rank)])
+        return result.with_dims(dims + [rhs.dims[d] for d in self.rhs_free(rhs.rank)])
 
 
 class ConvLabels(NamedTuple):
@@ -46,7 +55,7 @@ class ConvLabels(NamedTuple):
 
 
 @op("convolution", 2)
-class Convolution(Op):
+class Convolution(_SumOfProducts):
     dim_labels: ConvLabels
     window: Window = ()
     feature_group_count: int = 1
@@ -54,7 +63,7 @@ class Convolution(Op):
 
     def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
         x, kernel = operands
-        self.require_arrays([x, kernel, declared or x])
+        result = self.typed_result(x, kernel, declared)
         permutes = all(sorted(labels) == list(range(x.rank)) for labels in self.dim_labels)
         self.require(permutes and x.rank == kernel.rank >= 2, f"does not label {x} and {kernel}", "dim_labels")
         batch, features, *extents = (x.dims[d] for d in self.dim_labels.input)
@@ -65,7 +74,7 @@ class Convolution(Op):
         self.require(outputs % (groups * batch_groups) == batch % batch_groups == 0, "cannot form equal groups")
         self.require([w.size for w in self.window] == taps, f"has a window that is not the size of {kernel}", "window")
         sizes = [batch // batch_groups, outputs, *window_positions(self, self.window, extents)]
-        return (declared or x).with_dims(sizes[self.dim_labels.output.index(d)] for d in range(x.rank))
+        return result.with_dims(sizes[self.dim_labels.output.index(d)] for d in range(x.rank))
 
 
 @op("fft", 1)
@@ -79,6 +88,7 @@ class Fft(Op):
         x, length = operands[0], self.fft_length
         self.require(self.fft_type in ("FFT", "IFFT", "RFFT", "IRFFT"), f"has no type {self.fft_type}", "fft_type")
         self.require(1 <= len(length) <= min(3, x.rank), f"cannot transform {len(length)} dimensions of {x}")
+        self.require(min(length) >= 0, "has a negative length", "fft_length")
         typed = x.dtype in (dtypes.F32, dtypes.F64) if self.fft_type == "RFFT" else x.dtype.is_complex
         self.require(typed, f"of type {self.fft_type} does not take {x}")
         halved = (*length[:-1], length[-1] and length[-1] // 2 + 1)

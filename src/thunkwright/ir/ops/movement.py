@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from thunkwright.ir.dtypes import S32
-from thunkwright.ir.ops.base import Dims, Op, op
+from thunkwright.ir.ops.base import FARTHEST, Dims, Op, op
 from thunkwright.ir.shapes import Shape
 
 
@@ -96,6 +96,10 @@ class Pad(Op):
         self.require(len(self.padding) == x.rank, f"needs one entry per dimension of {x}", "padding")
         self.require(all(gap >= 0 for _, _, gap in self.padding), "has negative interior padding", "padding")
         dims = [lo + hi + n + max(n - 1, 0) * gap for (lo, hi, gap), n in zip(self.padding, x.dims, strict=True)]
+        reaches = [
+            max(abs(lo), abs(hi), gap * max(n, 1)) for (lo, hi, gap), n in zip(self.padding, x.dims, strict=True)
+        ]
+        self.require(max(reaches, default=0) <= FARTHEST, f"reaches more than {FARTHEST} elements away", "padding")
         self.require(min(dims, default=0) >= 0, f"cuts more from {x} than it has", "padding")
         return x.with_dims(dims)
 
@@ -117,11 +121,15 @@ class Concatenate(Op):
 
 
 class _Windowed(Op):
+    """Old dumps give the starts as one vector, which is split before a native backend sees it."""
+
     def require_window(self, x: Shape, sizes: Dims, starts: Sequence[Shape], at: str = "") -> None:
         scalars = len(starts) == x.rank and all(s.dtype.is_integer and not s.dims for s in starts)
-        self.require(scalars, f"needs one integer scalar per dimension of {x}")
+        if not scalars and not (len(starts) == 1 and starts[0].dtype.is_integer and starts[0].dims == (x.rank,)):
+            self.require(False, f"needs one integer scalar per dimension of {x}")
         fits = len(sizes) == x.rank and all(0 <= size <= n for size, n in zip(sizes, x.dims, strict=True))
-        self.require(fits, f"has a window {list(sizes)} that does not fit in {x}", at)
+        if not fits:
+            self.require(False, f"has a window {list(sizes)} that does not fit in {x}", at)
 
 
 @op("dynamic-slice")

@@ -23,6 +23,8 @@ class Rng(_Stateful):
         self.require_arrays([result := self.needs(declared)])
         known = self.distribution in ("rng_uniform", "rng_normal")
         self.require(known, f"has no distribution {self.distribution}", "distribution")
+        drawn = result.dtype.is_float or (self.distribution == "rng_uniform" and not result.dtype.is_complex)
+        self.require(drawn, f"cannot draw {result.dtype} from {self.distribution}")
         self.require(all(x.compatible(Shape(result.dtype)) for x in operands), f"needs two {result.dtype} scalars")
         return result
 
@@ -39,7 +41,12 @@ class RngBitGenerator(Op):
         self.require(known, f"has no algorithm {self.algorithm}", "algorithm")
         self.require(len(result.elements) == 2, f"gives a state and an array, not {result}")
         self.require_arrays([*operands, *result.elements])
-        return Shape.tuple_of([operands[0], result.elements[1]])
+        state, bits = operands[0], result.elements[1]
+        lengths = ((2,),) if self.algorithm == "rng_three_fry" else ((2,), (3,))
+        remedy = "give it u64[2], or for Philox u64[3]"
+        self.require(state.dtype is U64 and state.dims in lengths, f"cannot have a state of {state}", remedy=remedy)
+        self.require(bits.dtype.is_integer or bits.dtype.is_float, f"gives integers or floats, not {bits}")
+        return Shape.tuple_of([state, bits])
 
 
 @op("rng-get-and-update-state", 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from thunkwright.ir.dtypes import PRED, S32
-from thunkwright.ir.ops.base import Dims, Op, one_or_tuple, op
+from thunkwright.ir.ops.base import FARTHEST, Dims, Op, one_or_tuple, op
 from thunkwright.ir.shapes import Shape
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ class WindowDim(NamedTuple):
     def positions(self, extent: int) -> int:
         """How often the window fits along a dimension of `extent`."""
         padded = self.low + self.high + (extent and (extent - 1) * self.base_dilation + 1)
-        span = self.size and (self.size - 1) * self.window_dilation + 1
-        return (padded - span) // self.stride + 1 if padded >= span and padded > 0 else 0
+        span = (self.size - 1) * self.window_dilation + 1
+        return (padded - span) // self.stride + 1 if padded >= span else 0
 
 
 Window = tuple[WindowDim, ...]
@@ -34,8 +34,11 @@ Window = tuple[WindowDim, ...]
 
 def window_positions(which: Op, window: Window, dims: Sequence[int]) -> list[int]:
     which.require(len(window) == len(dims), f"needs a window of {len(dims)} dimensions", "window")
-    positive = all(w.size >= 0 and min(w.stride, w.base_dilation, w.window_dilation) > 0 for w in window)
+    positive = all(min(w.size, w.stride, w.base_dilation, w.window_dilation) > 0 for w in window)
     which.require(positive, "needs positive sizes, strides and dilations", "window")
+    for w, extent in zip(window, dims, strict=True):
+        reach = max(abs(w.low), abs(w.high), w.stride, w.size * w.window_dilation, max(extent, 1) * w.base_dilation)
+        which.require(reach <= FARTHEST, f"reaches more than {FARTHEST} elements away", "window")
     return [w.positions(extent) for w, extent in zip(window, dims, strict=True)]
 
 
