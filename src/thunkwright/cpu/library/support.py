@@ -1,0 +1,114 @@
+"""What the library's kernels share: sharing out work, calling routines, and a few vector idioms."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thunkwright.codegen.function import Function, Routine
+from thunkwright.codegen.kernel import MAX_TASKS, Frame
+from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.values import Operand, Value, intrinsic, type_suffix
+from thunkwright.ir import dtypes
+from thunkwright.ir.dtypes import S32, S64, U8, U64
+from thunkwright.target import Target
+
+_TASK_NANOSECONDS = 10_000  # less work than this is not worth waking a thread for
+_TASKS_PER_THREAD = 8
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def task_count(target: Target, items: int, nanoseconds: float) -> int:
+    """How many tasks to make of `items` independent items, which together take about that long."""
+    if target.threads == 1:
+        return 1
+    return max(1, min(items, int(nanoseconds / _TASK_NANOSECONDS), _TASKS_PER_THREAD * target.threads, MAX_TASKS))
+
+
+def pieces_per_row(target: Target, rows: int, row_nanoseconds: float) -> int:
+    """Into how many pieces to cut each row, so that every thread has work."""
+    return max(1, min(target.threads // rows, int(row_nanoseconds / (2 * _TASK_NANOSECONDS)), MAX_TASKS // rows))
+
+
+@contextmanager
+def share(frame: Frame, items: int, tasks: int) -> Iterator[Value]:
+    """Loops over this task's part of `items`."""
+    if items == tasks:
+        yield frame.task
+    else:
+        with frame.fn.loop(frame.task * items / tasks, (frame.task + 1) * items / tasks) as item:
+            yield item
+
+
+def invoke(fn: Function, routine: Routine, *arguments: Pointer | Operand) -> None:
+    values = [
+        x.address if isinstance(x, Pointer) else x if isinstance(x, Value) else fn.constant(dtype, x)
+        for x, dtype in zip(arguments, routine.parameters, strict=True)
+    ]
+    fn.call(fn.use(routine), None, *values)
+
+
+def smaller(a: Value, b: Operand) -> Value:
+    return intrinsic("smin", a, b)
+
+
+def larger(a: Value, b: Operand) -> Value:
+    return intrinsic("smax", a, b)
+
+
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A mask of the first `count` lanes. `count` fits in 32 bits, and may be negative."""
+    return count.fn.vector(S32, range(lanes)) < count.to(S32)
+
+
+def each_vector(fn: Function, count: int | Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """The offset and mask for a loop over whole vectors, then for what is left. The caller's body serves both."""
+    whole = count & -lanes
+    if not isinstance(whole, int) or whole:
+        with fn.loop(0, whole, lanes) as offset:
+            yield offset, None
+    if isinstance(count, Value):
+        with fn.when(count > whole):
+            yield fn.index(whole), first_lanes(count - whole, lanes)
+    elif count % lanes:
+        yield fn.index(whole), fn.vector(dtypes.PRED, [lane < count % lanes for lane in range(lanes)])
+
+
+def mask_bits(mask: Value) -> Value:
+    """A u64 whose bit i is lane i."""
+    fn, bits = mask.fn, f"i{mask.lanes}"
+    packed = fn.pure(U64, 1, f"bitcast {mask} to {bits}", mask)
+    return packed if mask.lanes == 64 else fn.pure(U64, 1, f"zext {bits} {packed.ref} to i64", packed)
+
+
+def count_lanes(mask: Value) -> Value:
+    return intrinsic("ctpop", mask_bits(mask)).to(S64)
+
+
+def split(words: Value, mask: Value) -> Value:
+    """A full vector of s32 or s64 rearranged: the lanes that `mask` chooses come first, in order."""
+    fn, dtype, lanes = words.fn, words.dtype, words.lanes
+    if lanes == 16:  # too many masks for a table
+        compress = f"llvm.experimental.vector.compress.{type_suffix(dtype, lanes)}"
+        others = fn.call(compress, dtype, words, ~mask, words, lanes=lanes, pure=True)
+        return fn.call(compress, dtype, words, mask, others.shuffle(range(lanes)[::-1]), lanes=lanes, pure=True)
+    unit, permute = {
+        64: (S64, "llvm.x86.avx512.permvar.di.512"),
+        32: (S32, "llvm.x86.avx2.permd"),
+        16: (U8, "llvm.aarch64.neon.tbl1.v16i8" if "neon" in fn.target.features else "llvm.x86.ssse3.pshuf.b.128"),
+    }[lanes * dtype.size]
+    units = words.bitcast(unit)
+    order = (fn.table(_split_orders(lanes, units.lanes)) + mask_bits(mask).to(S64) * units.lanes).load(units.lanes)
+    return fn.call(permute, unit, units, order.to(unit), lanes=units.lanes, pure=True).bitcast(dtype)
+
+
+@functools.cache
+def _split_orders(lanes: int, units: int) -> NDArray[np.uint8]:
+    """For each mask, the permutation that `split` applies to a vector of `units` parts."""
+    chosen = np.arange(1 << lanes)[:, None] >> np.arange(units) // (units // lanes) & 1
+    return np.argsort(1 - chosen, axis=1, kind="stable").astype(np.uint8)
