@@ -30,6 +30,12 @@ class Builder:
         self.added.append(instr)
         return instr
 
+    def inline(self, callee: Computation, bound: dict[Instr, Instr]) -> dict[Instr, Instr]:
+        """Copy `callee` here, with `bound` standing in for its parameters. Returns each instruction's copy."""
+        copies = self.computation.copy_from(callee, dict(bound))
+        self.added += [copy for instr, copy in copies.items() if instr not in bound]
+        return copies
+
     def parameter(self, shape: Shape, name: str = "") -> Instr:
         return self.add(ops.Parameter(len(self.computation.parameters)), shape=shape, name=name)
 

@@ -187,15 +187,16 @@ class Computation:
 
     def inline(self, callee: "Computation", arguments: Sequence[Instr]) -> dict[Instr, Instr]:
         """Copy the body of `callee` here, on `arguments`. Returns each instruction's copy."""
-        return self._copy_from(callee, dict(zip(callee.parameters, arguments, strict=True)))
+        return self.copy_from(callee, dict(zip(callee.parameters, arguments, strict=True)))
 
     def clone(self) -> "Computation":
         """A copy that calls the same computations."""
         twin = Computation(self.name, self.execution_thread)
-        twin.root = twin._copy_from(self, {})[self.root]
+        twin.root = twin.copy_from(self, {})[self.root]
         return twin
 
-    def _copy_from(self, other: "Computation", copies: dict[Instr, Instr]) -> dict[Instr, Instr]:
+    def copy_from(self, other: "Computation", copies: dict[Instr, Instr]) -> dict[Instr, Instr]:
+        """Copy here each instruction of `other` for which `copies` has no stand-in, and enter it in `copies`."""
         for instr in other.instructions:
             if instr not in copies:
                 copies[instr] = self.add(instr.op, [copies[x] for x in instr.operands], instr.shape, like=instr)

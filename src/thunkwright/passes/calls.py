@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.passes.base import Context, ModulePass
+from thunkwright.passes.cleanup import identity
 from thunkwright.passes.registry import register
 
 CONTROL_FLOW = (ops.While, ops.Conditional)
@@ -20,10 +21,12 @@ def inline_calls(module: Module, context: Context) -> bool:
     while pending:  # callers first, so that each instruction is copied once however deep the calls nest
         computation = pending.pop()
         if not context.threads or computation.execution_thread in context.threads:
-            for call in computation.callers:
-                if call in computation and _is_inlined(call, computation):
-                    _inline(call)
-                    changed = True
+            calls = [call for call in computation.callers if _is_inlined(call, computation)]
+            if calls:
+                order = computation.instructions  # each body takes its call's place, so side effects keep their order
+                bodies = {call: _inline(call) for call in calls}
+                computation.reorder([x for instr in order for x in bodies.get(instr, (instr,))])
+                changed = True
         for caller in computation.callers:
             fresh = [callee for callee in caller.op.called if callee not in seen]
             seen.update(fresh)
@@ -46,7 +49,8 @@ class _Frame:
         self.after = after  # what control edges put before the whole call
 
 
-def _inline(call: Instr) -> None:
+def _inline(call: Instr) -> list[Instr]:
+    """Returns the instructions that it adds."""
     computation = call.parent
     frames = [_Frame(call, list(call.operands), list(call.control_predecessors))]
     made: list[Instr] = []
@@ -76,6 +80,7 @@ def _inline(call: Instr) -> None:
             computation.add_control_edge(before, successor)
     computation.replace_uses(call, result)
     computation.remove(call)
+    return made
 
 
 @register
@@ -110,6 +115,15 @@ def privatise_control_flow(module: Module, context: Context) -> bool:
     return changed
 
 
+def clone_control_flow(instrs: list[Instr]) -> None:
+    """Give the loops and conditionals among `instrs`, and those inside them, copies of their computations."""
+    pending = list(instrs)
+    while pending:
+        if isinstance((instr := pending.pop()).op, CONTROL_FLOW):
+            instr.parent.update(instr, op=instr.op.map_called(Computation.clone))
+            pending += [caller for callee in instr.op.called for caller in callee.callers]
+
+
 @register
 @ModulePass
 def merge_reducers(module: Module, context: Context) -> bool:
@@ -133,5 +147,5 @@ def merge_reducers(module: Module, context: Context) -> bool:
 
 def _structure(computation: Computation) -> Hashable:
     places = {instr: place for place, instr in enumerate(computation.instructions)}
-    lines = [(instr.op, instr.shape, *[places[x] for x in instr.operands]) for instr in places]
+    lines = [identity(instr, tuple([places[x] for x in instr.operands])) for instr in places]
     return (computation.execution_thread, places[computation.root], *lines)

@@ -6,13 +6,17 @@ from thunkwright.ir import Computation, Instr, ops
 from thunkwright.passes.base import ComputationPass
 from thunkwright.passes.registry import register
 
-_COMMUTATIVE = (ops.Add, ops.Multiply, ops.And, ops.Or, ops.Xor)
+_COMMUTATIVE = frozenset((ops.Add, ops.Multiply, ops.And, ops.Or, ops.Xor))
 
 
 @register
 @ComputationPass
 def dce(computation: Computation) -> bool:
     """Remove instructions that no result and no side effect needs."""
+    return remove_dead(computation)
+
+
+def remove_dead(computation: Computation) -> bool:
     size = len(computation)
     for instr in computation.instructions:
         if not instr.users:
@@ -27,19 +31,25 @@ def cse(computation: Computation) -> bool:
     size = len(computation)
     first: dict[Hashable, Instr] = {}
     for instr in computation.instructions:
-        op, operands = instr.op, instr.operands
-        if type(op) in _COMMUTATIVE and id(operands[0]) > id(operands[1]) and not instr.shape.dtype.is_complex:
+        operands = instr.operands
+        if type(instr.op) in _COMMUTATIVE and id(operands[0]) > id(operands[1]) and not instr.shape.dtype.is_complex:
             operands = operands[::-1]
-        key = (op, instr.shape, operands, _meaningful_attributes(instr) if instr.attributes else ())
-        if (twin := first.setdefault(key, instr)) is not instr and _may_merge(instr) and _may_merge(twin):
+        twin = first.setdefault(identity(instr, operands), instr)
+        if twin is not instr and may_merge(instr) and may_merge(twin):
             computation.replace(instr, twin)
     return len(computation) != size
 
 
-def _meaningful_attributes(instr: Instr) -> Hashable:
-    return tuple(item for item in instr.attributes.items() if item[0] != "metadata")
+def identity(instr: Instr, operands: Hashable) -> Hashable:
+    """Equal for instructions that give the same value from equal `operands`."""
+    attributes = instr.attributes
+    if len(attributes) > ("metadata" in attributes):
+        return instr.op, instr.shape, operands, *(item for item in attributes.items() if item[0] != "metadata")
+    return instr.op, instr.shape, operands
 
 
-def _may_merge(instr: Instr) -> bool:
-    ordered = instr.control_predecessors or instr.control_successors
-    return not (ordered or instr.has_side_effect or isinstance(instr.op, ops.AfterAll))
+def may_merge(instr: Instr) -> bool:
+    """Whether nothing but its value matters about `instr`."""
+    if instr.control_predecessors or instr.control_successors or type(instr.op) is ops.AfterAll:
+        return False
+    return not (instr.has_side_effect if instr.op.callee_fields else instr.op.has_side_effect)

@@ -3,11 +3,23 @@
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from thunkwright.ir import Builder, Computation, Instr, ops
+from thunkwright.ir import Builder, Computation, Instr, Layout, ops
 from thunkwright.passes.base import ComputationPass
 
 Rule = Callable[[Builder, Instr], Instr | None]
 RuleT = TypeVar("RuleT", bound=Rule)
+
+
+def is_replaceable(instr: Instr) -> bool:
+    """Whether only the value of `instr` matters: not its place in the order, its layout or a dynamic size."""
+    shape = instr.shape
+    if instr.control_predecessors or instr.control_successors or shape.dynamic:
+        return False
+    if shape.layout and shape.layout != Layout.row_major(shape.rank) and type(instr.op) is not ops.GetTupleElement:
+        return False
+    if any(operand.shape.dynamic for operand in instr.operands):
+        return False
+    return not any(type(user.op) is ops.Bitcast for user in instr.users)
 
 
 class Rules(ComputationPass):

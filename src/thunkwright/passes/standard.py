@@ -2,21 +2,31 @@
 
 from thunkwright.options import Options
 from thunkwright.passes.algebra import simplify
+from thunkwright.passes.algebra.arithmetic import relax_arithmetic
 from thunkwright.passes.base import PassLike
 from thunkwright.passes.calls import inline_calls, merge_reducers, privatise_control_flow
 from thunkwright.passes.cleanup import cse, dce
 from thunkwright.passes.folding import fold_constants
-from thunkwright.passes.pipeline import Fixpoint
+from thunkwright.passes.hoisting import hoist_invariants
+from thunkwright.passes.loops import record_trip_counts, simplify_loops
+from thunkwright.passes.pipeline import Fixpoint, Pipeline
 from thunkwright.passes.registry import lookup
+
+_ITERATION_LIMIT = 100  # a loop whose trip count comes from an earlier loop's result takes one more iteration
 
 
 def optimisations(options: Options | None = None) -> list[PassLike]:
     """The user's own `options.passes` run among them, after inlining and a first simplification."""
-    users = [lookup(wanted) for wanted in options.passes] if options else []
+    options = options or Options()
+    local: list[PassLike] = [dce, simplify, *([relax_arithmetic] if options.fast_math else []), fold_constants, cse]
+    users: list[PassLike] = []
+    if options.passes:
+        users = [Fixpoint(*local, name="prepare"), Pipeline("user", map(lookup, options.passes)), inline_calls]
     return [
         inline_calls,
-        merge_reducers,
-        Fixpoint(dce, simplify, fold_constants, cse, name="optimise"),
+        merge_reducers,  # before cse, which tells reducers apart by identity
         *users,
-        privatise_control_flow,
+        Fixpoint(*local, simplify_loops, hoist_invariants, name="optimise", limit=_ITERATION_LIMIT),
+        privatise_control_flow,  # after unrolling, which repeats inner loops
+        record_trip_counts,
     ]

@@ -1,20 +1,88 @@
-"""The table that the rules of `simplify` enter."""
+"""The table that the rules of `simplify` enter, and the patterns that they share."""
 
-from thunkwright.ir import Instr, Layout, ops
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from thunkwright.ir import Builder, Computation, DType, Instr, dtypes, ops
 from thunkwright.passes.registry import register
-from thunkwright.passes.rewrite import Rules
+from thunkwright.passes.rewrite import Rules, is_replaceable
 
-
-def is_replaceable(instr: Instr) -> bool:
-    """Whether only the value of `instr` matters: not its place in the order, its layout or a dynamic size."""
-    if instr.control_predecessors or instr.control_successors or instr.shape.dynamic:
-        return False
-    layout = instr.shape.layout
-    if layout and layout != Layout.row_major(instr.shape.rank) and not isinstance(instr.op, ops.GetTupleElement):
-        return False
-    if any(operand.shape.dynamic for operand in instr.operands):
-        return False
-    return not any(type(user.op) is ops.Bitcast for user in instr.users)
-
+IEEE_FLOATS = (dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64)
 
 simplify = register(Rules("simplify", may_replace=is_replaceable))
+
+
+def uniform(instr: Instr) -> NDArray[Any] | None:
+    """The one value that every element of `instr` is known to have."""
+    op = instr.op
+    if type(op) is ops.Broadcast:
+        op = instr.operands[0].op
+    if type(op) is ops.Constant and op.literal.array.size == 1:
+        return op.literal.array.reshape(())
+    return None
+
+
+def as_broadcast(instr: Instr) -> tuple[Instr, ops.Dims] | None:
+    """The source and its dimensions' places, for a broadcast or a reshape that only adds dimensions of size 1."""
+    op = instr.op
+    if type(op) is ops.Broadcast:
+        x = instr.operands[0]
+        stretches = 1 in x.shape.dims and x.shape.dims != tuple(instr.shape.dims[d] for d in op.dimensions)
+        return None if stretches else (x, op.dimensions)
+    if type(op) is ops.Reshape and 1 in instr.shape.dims:
+        x = instr.operands[0]
+        source, places = x.shape.dims, list[int]()
+        for d, size in enumerate(instr.shape.dims):
+            if len(places) < len(source) and size == source[len(places)]:
+                places.append(d)
+            elif size != 1:
+                return None
+        return (x, tuple(places)) if len(places) == len(source) else None
+    return None
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    least = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
+    return least, 1 if dtype is dtypes.PRED else least + (1 << dtype.bits) - 1
+
+
+def holds_every_value(wide: DType, narrow: DType) -> bool:
+    if wide.is_float:
+        return wide is narrow or (narrow in IEEE_FLOATS and wide.bits > narrow.bits)
+    if wide.is_integer and (narrow.is_integer or narrow is dtypes.PRED):
+        (low, high), (least, most) = integer_range(wide), integer_range(narrow)
+        return low <= least and most <= high
+    return wide is narrow
+
+
+def is_elementwise(computation: Computation) -> bool:
+    """Whether `apply_elementwise` can take this reducer."""
+    kinds = (ops.Parameter, ops.Constant, ops.Elementwise)
+    return all(
+        (isinstance(instr.op, kinds) and not instr.shape.dims)
+        or (isinstance(instr.op, ops.Tuple) and instr is computation.root)
+        for instr in computation.instructions
+    )
+
+
+def apply_elementwise(b: Builder, computation: Computation, arguments: Sequence[Instr]) -> list[Instr]:
+    """The results of a computation on scalars, applied to each element of equally shaped arrays."""
+    dims = arguments[0].shape.dims
+    values = dict(zip(computation.parameters, arguments, strict=True))
+    for instr in computation.instructions:
+        if isinstance(instr.op, ops.Constant):
+            values[instr] = b.broadcast(b.add(instr.op), dims)
+        elif isinstance(instr.op, ops.Elementwise):
+            values[instr] = b.add(instr.op, *(values[x] for x in instr.operands), shape=instr.shape.with_dims(dims))
+    root = computation.root
+    return [values[result] for result in (root.operands if root.shape.is_tuple else [root])]
+
+
+def one_or_tuple(b: Builder, results: Sequence[Instr]) -> Instr:
+    return results[0] if len(results) == 1 else b.pack(results)
+
+
+def zeros(b: Builder, like: Instr) -> Instr:
+    return b.full(like.shape, 0)
