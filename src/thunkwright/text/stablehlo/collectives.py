@@ -1,0 +1,135 @@
+"""Rules for the ops that involve other devices or the host. They are kept as XLA spells them, but never run."""
+
+from collections.abc import Sequence
+
+from thunkwright.ir import Computation, Instr, Shape, dtypes, ops
+from thunkwright.ir.ops.base import one_or_tuple
+from thunkwright.text.stablehlo.dense import Dense
+from thunkwright.text.stablehlo.lowering import Site, braced, passed_in, quoted, rule
+from thunkwright.text.stablehlo.regions import inline_region, promoted, reducer_of
+
+_TOKEN = Shape(dtypes.TOKEN)
+_DIMENSIONS = {"all_gather": "all_gather_dim", "reduce_scatter": "scatter_dimension"}
+
+
+def _opaque(
+    s: Site, name: str, operands: Sequence[Instr], shape: Shape, to_apply: Computation | None = None, **attributes: str
+) -> Instr:
+    op = ops.Uninterpreted(name, ("to_apply",), (to_apply,)) if to_apply else ops.Uninterpreted(name)
+    instr = s.add(op, *operands, shape=shape)
+    instr.attributes = {key: text for key, text in attributes.items() if text}
+    return instr
+
+
+def _channel(s: Site) -> str:
+    handle = s.attributes.group("channel_handle").typed("handle", int, 0)
+    return str(handle) if handle > 0 else ""
+
+
+def _groups(s: Site, name: str) -> str:
+    """Short groups are padded with -1."""
+    dense = s.attributes.typed(name, Dense)
+    devices, width = dense.integers(), max((1, *dense.shape.dims[-1:]))
+    return braced([braced([d for d in devices[i : i + width] if d >= 0]) for i in range(0, len(devices), width)])
+
+
+def _participants(s: Site) -> dict[str, str]:
+    name = "source_target_pairs" if s.op.kind == "collective_permute" else "replica_groups"
+    global_ids = "true" * s.attributes.flag("use_global_device_ids")
+    return {"channel_id": _channel(s), name: _groups(s, name), "use_global_device_ids": global_ids}
+
+
+@rule("partition_id", "replica_id", operands=0)
+def device_number(s: Site) -> Instr:
+    return _opaque(s, s.op.kind.replace("_", "-"), [], s.shape)
+
+
+@rule("all_gather", "collective_broadcast", "collective_permute", operands=None, results=None)
+@rule("all_reduce", "reduce_scatter", operands=None, results=None, regions=1)
+def collective(s: Site) -> Instr:
+    attributes, operands, combine = _participants(s), s.operands, None
+    if s.op.kind in _DIMENSIONS:
+        attributes["dimensions"] = braced([s.attributes.typed(_DIMENSIONS[s.op.kind], int)])
+    for region in s.op.regions:
+        combine = reducer_of(s, region, 1)[0]
+        operands = [promoted(s, [x], region)[0] for x in operands]
+    return _opaque(s, s.op.kind.replace("_", "-"), operands, s.shape, combine, **attributes)
+
+
+@rule("all_to_all", operands=None, results=None)
+def all_to_all(s: Site) -> list[Instr]:
+    """HLO's op exchanges the pieces in place, so moving them to the other dimension is a second step."""
+    split, joined, count = (s.attributes.typed(n, int) for n in ("split_dimension", "concat_dimension", "split_count"))
+    results = []
+    for x in s.operands:
+        dims = x.shape.dims
+        fits = 0 <= split < len(dims) and 0 <= joined < len(dims) and count > 0 and dims[split] % count == 0
+        s.require(fits, f"cannot split dimension {split} of {x.shape} into {count}")
+        x = _opaque(s, "all-to-all", [x], x.shape, None, **_participants(s), dimensions=braced([split]))
+        piece = [size // count if d == split else size for d, size in enumerate(dims)]
+        x = s.reshape(x, [*piece[:split], count, *piece[split:]])
+        order = [d for d in range(len(dims) + 1) if d != split]
+        x = s.transpose(x, [*order[:joined], split, *order[joined:]])
+        results.append(s.reshape(x, [size * count if d == joined else size for d, size in enumerate(piece)]))
+    return results
+
+
+def _config(s: Site, name: str) -> dict[str, str]:
+    text = s.attributes.typed(name, str, "")
+    return {name: text and quoted(text)}
+
+
+def _transfer(s: Site, name: str, operands: Sequence[Instr], data: Shape, done: Shape) -> Instr:
+    attributes = {"channel_id": _channel(s), "is_host_transfer": "true" * s.attributes.flag("is_host_transfer")}
+    start = _opaque(s, name, operands, Shape.tuple_of([data, Shape(dtypes.U32), _TOKEN]), None, **attributes)
+    return _opaque(s, f"{name}-done", [start], done, None, **attributes)
+
+
+@rule("infeed", "recv", operands=1, results=None, only_arrays=False)
+def receive(s: Site) -> list[Instr]:
+    shapes = s.shapes[:-1]
+    result = Shape.tuple_of([data := one_or_tuple(shapes), _TOKEN])
+    if s.op.kind == "recv":
+        instr = _transfer(s, "recv", s.operands, data, result)
+    else:
+        instr = _opaque(s, "infeed", s.operands, result, None, **_config(s, "infeed_config"))
+    return [*s.split(s.element(instr, 0), shapes), s.element(instr, 1)]
+
+
+@rule("outfeed", "send", operands=None, only_arrays=False)
+def send(s: Site) -> Instr:
+    s.require(s.operands, "needs a token")
+    data, token = s.bundle(s.operands[:-1]), s.operands[-1]
+    if s.op.kind == "send":
+        return _transfer(s, "send", [data, token], data.shape, _TOKEN)
+    attributes = {"outfeed_shape": str(data.shape), **_config(s, "outfeed_config")}
+    return _opaque(s, "outfeed", [data, token], _TOKEN, None, **attributes)
+
+
+# Shardings say where a value lives, and never change it.
+
+
+@rule("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.data_flow_edge", operands=1)
+def sharding_marker(s: Site) -> list[Instr]:
+    return s.operands
+
+
+@rule("sdy.sharding_group", operands=1, results=0)
+def sharding_group(s: Site) -> list[Instr]:
+    return []
+
+
+@rule("sdy.manual_computation", "sdy.named_computation", operands=None, results=None, regions=1, only_arrays=False)
+def sharded_region(s: Site) -> Instr | list[Instr]:
+    """A body that sees whole arrays is inlined. One that sees shards stays a call between XLA's two markers."""
+    region = s.op.regions[0]
+    local = [value.shape for value in region.arguments]
+    if local + [value.shape for value in region.returned] == [x.shape for x in s.operands] + s.shapes:
+        return inline_region(s)
+    s.require(not passed_in(region), "cannot use outer values")
+    body = s.body.nested("manual_computation")
+    body.parameters(region.arguments)
+    shards = s.add(ops.CustomCall("xla.sdy.GlobalToLocalShape", True), *s.operands, shape=one_or_tuple(local))
+    results = s.add(ops.Call(body.finish(body.run(region))), *s.split(shards, local))
+    local = [value.shape for value in region.returned]
+    return s.emit(ops.CustomCall("xla.sdy.LocalToGlobalShape", True), s.split(results, local))
