@@ -28,7 +28,10 @@ def compile(program: Module | str, backend: str | None = None, **options: Any) -
     """Verify and compile a module, which is left as it was, or the text of one. `Options` lists the options."""
     with _collector_paused():
         request = _request(program, backend, options)
-        return _backend(request.options.backend).compile(request)
+        executable = _backend(request.options.backend).compile(request)
+        if request.may_be_dynamic:
+            executable = importlib.import_module(f"{__name__}.dynamic").with_true_sizes(executable, request)
+        return executable
 
 
 def emit(program: Module | str, stage: str, backend: str | None = None, **options: Any) -> str:

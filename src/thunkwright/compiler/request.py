@@ -21,6 +21,14 @@ class Request:
                 remedy="pass a module or its text; thunkwright.load reads a file",
             )
 
+    @property
+    def may_be_dynamic(self) -> bool:
+        """Whether the entry may have dynamic dimensions. A text is only searched, since a cached one is not parsed."""
+        if isinstance(self.program, str):
+            return any(sign in self.program for sign in ("<=", "bounds<", "bounds ="))
+        entry = self.program.entry
+        return any(leaf.dynamic for x in (entry.root, *entry.parameters) for _, leaf in x.shape.leaves())
+
     def verified_module(self) -> Module:
         """A module of its own, which passes may edit."""
         module = text.parse(self.program) if isinstance(self.program, str) else self.program

@@ -1,72 +1,150 @@
-"""Compiling LLVM IR to objects, and loading those."""
+"""Compiling functions and the routines that they call, on every core, while Python is still generating more."""
 
-import functools
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 
-import llvmlite.binding as llvm
+from thunkwright.codegen.function import Function, module_text
+from thunkwright.codegen.kernel import Kernel
+from thunkwright.native import symbols
+from thunkwright.native.linker import Code, Library
+from thunkwright.native.llvm import Translation
+from thunkwright.target import Target, usable_cores
 
-from thunkwright.codegen.function import Function, Routine, module_text
-from thunkwright.target import Target
-
-_names = itertools.count()
-_routines: dict[tuple[str, str], "Library"] = {}
-
-
-@functools.cache
-def _machine(triple: str, cpu: str, features: frozenset[str]) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    listed = ",".join(f"+{feature}" for feature in sorted(features))
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, listed, opt=2, reloc="pic", codemodel="small")
+_BATCH_BYTES = 24_000  # of IR: enough to hide what LLVM spends on each module, and little enough to share out evenly
 
 
-@functools.cache
-def _session() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+@dataclass(eq=False)
+class _Unit:
+    """Functions that are compiled into one object."""
+
+    names: list[str] = field(default_factory=list)
+    routines: dict[str, None] = field(default_factory=dict)  # those that they call
+    provided: dict[str, str] = field(default_factory=dict)
+    image: bytes = b""
+
+
+_routine_units: dict[Target, dict[str, _Unit]] = {}  # a routine is compiled once, and linked into each of its users
+_lock = threading.RLock()
+# A child must not inherit LLVM half-way through a compile.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class KernelSet:
+    """The distinct functions among kernels. `symbols`, in the order of `kernels`, is complete once `define` ends."""
+
+    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
+        self._kernels = kernels
+        self._target = target
+        self.symbols: list[str] = []
+        self.local_bytes: list[int] = []
+
+    def define(self) -> Iterator[Function]:
+        by_body: dict[str, str] = {}
+        for kernel in self._kernels:
+            frame = kernel.define(f"{kernel.name}.{len(by_body)}", self._target)
+            body = frame.fn.text().partition("\n")[2]
+            if body not in by_body:
+                by_body[body] = frame.fn.name
+                yield frame.fn
+            self.symbols.append(by_body[body])
+            self.local_bytes.append(frame.local_bytes)
+
+
+def with_routines(functions: Iterable[Function], known: Iterable[str] = ()) -> Iterator[tuple[Function, bool]]:
+    """Each function, then the routines that it is the first to need, with whether it is a routine."""
+    seen = set(known)
+    for function in functions:
+        yield function, False
+        callers = [function]
+        while callers:
+            for name, routine in callers.pop().routines.items():
+                if name not in seen:
+                    seen.add(name)
+                    callers.append(routine.define(function.target))
+                    yield callers[-1], True
+
+
+def _batches(functions: Iterable[tuple[Function, bool]]) -> Iterator[tuple[list[Function], bool]]:
+    """Routines go in batches of their own, since later programs link those."""
+    batches: dict[bool, list[Function]] = {False: [], True: []}
+    sizes = {False: 0, True: 0}
+    for function, shared in functions:
+        batches[shared].append(function)
+        sizes[shared] += len(function.text())
+        if sizes[shared] >= _BATCH_BYTES:
+            yield batches[shared], shared
+            batches[shared], sizes[shared] = [], 0
+    yield from ((batch, shared) for shared, batch in batches.items() if batch)
+
+
+def _describe(batch: Sequence[Function]) -> _Unit:
+    unit = _Unit([function.name for function in batch])
+    for function in batch:
+        unit.routines |= dict.fromkeys(function.routines)
+        unit.provided |= {name: provider for name in function.globals if (provider := symbols.provider_of(name))}
+    return unit
+
+
+def build(
+    functions: Iterable[Function], target: Target, verify: bool = False, report: Callable[[str], None] | None = None
+) -> Code:
+    """Compile `functions`, which may still be being generated. The code includes the routines that they need."""
+    with _lock, ThreadPoolExecutor(cores := usable_cores(), "thunkwright-llvm") as pool:
+        known = _routine_units.setdefault(target, {})
+        own: list[_Unit] = []
+        fresh: dict[str, _Unit] = {}
+        running: deque[tuple[_Unit, Translation, Future[None]]] = deque()
+        done = 0
+
+        def collect() -> None:
+            nonlocal done
+            unit, translation, future = running.popleft()
+            future.result()
+            unit.image = translation.result()
+            done += len(unit.names)
+            if report:
+                report(f"{done} functions compiled")
+
+        try:
+            for batch, shared in _batches(with_routines(functions, known)):
+                unit, translation = _describe(batch), Translation(module_text(batch), target, verify=verify)
+                running.append((unit, translation, pool.submit(translation.generate)))
+                if shared:
+                    fresh |= dict.fromkeys(unit.names, unit)
+                else:
+                    own.append(unit)
+                while running and (running[0][2].done() or len(running) > 64 * cores):  # parsed modules are large
+                    collect()
+            while running:
+                collect()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        known |= fresh
+        return _gather(own, known)
+
+
+def _gather(own: Sequence[_Unit], routines: Mapping[str, _Unit]) -> Code:
+    needed, pending = dict.fromkeys(own), list(own)
+    while pending:
+        for name in pending.pop().routines:
+            if routines[name] not in needed:
+                needed[routines[name]] = None
+                pending.append(routines[name])
+    return Code([unit.image for unit in needed], {n: p for unit in needed for n, p in unit.provided.items()})
 
 
 def compile_object(text: str, target: Target, assembly: bool = False) -> bytes:
-    machine = _machine(target.triple, target.cpu, target.features)
-    module = llvm.parse_assembly(text)
-    module.data_layout = str(machine.target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine.emit_assembly(module).encode() if assembly else bytes(machine.emit_object(module))
-
-
-class Library:
-    """Loaded code, which is freed with this object."""
-
-    def __init__(self, objects: Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for image in objects:
-            builder.add_object_img(image)
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        self._tracker = builder.link(_session(), f"library{next(_names)}")
-
-    def __getitem__(self, name: str) -> int:
-        return int(self._tracker[name])
-
-
-def routine_address(routine: Routine, target: Target) -> int:
-    key = (routine.name, target.cpu)
-    if key not in _routines:
-        _routines[key] = load([routine.define(target)])
-    return _routines[key][routine.name]
+    """One LLVM module, verified, as an object or as assembly."""
+    with _lock:
+        translation = Translation(text, target, assembly, verify=True)
+        translation.generate()
+        return translation.result()
 
 
 def load(functions: Sequence[Function], imports: Mapping[str, int] | None = None) -> Library:
-    """Compile and load functions, with the shared routines that they call."""
-    target = functions[0].target
-    shared = {name: routine_address(routine, target) for fn in functions for name, routine in fn.routines.items()}
-    image = compile_object(module_text(functions), target)
-    return Library([image], [fn.name for fn in functions], shared | dict(imports or {}))
+    """Verify, compile and load functions, with the routines that they call."""
+    return Library(build(functions, functions[0].target, verify=True), [fn.name for fn in functions], imports)

@@ -1,0 +1,62 @@
+"""The stages of the `cpu` backend, from a module to thunks, and the text of each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from thunkwright import expand
+from thunkwright.codegen.function import module_text
+from thunkwright.compiler.progress import Progress
+from thunkwright.compiler.request import Request, parameter_names
+from thunkwright.cpu import backend
+from thunkwright.ir import Module
+from thunkwright.native import jit
+from thunkwright.passes import Pipeline, standard
+from thunkwright.target import Target
+from thunkwright.thunks import passes as thunk_passes
+from thunkwright.thunks.tree import Launch, Program
+
+
+class Lowered(NamedTuple):
+    module: Module
+    program: Program
+    parameter_names: list[str]
+
+
+def lower(request: Request, target: Target, progress: Progress) -> Lowered:
+    module, options = request.verified_module(), request.options
+    names = parameter_names(module)
+    passes = [*expand.for_native(options), *standard.optimisations(options), *backend.passes(target, options)]
+    Pipeline("cpu", passes, observer=progress).run(module, options)
+    progress.started("emitting thunks")
+    program = backend.emit(module, target, options)
+    thunk_passes.standard(options)(program, thunk_passes.Context(options, target, module))
+    return Lowered(module, program, names)
+
+
+def stage_text(lowered: Lowered, target: Target, stage: str) -> str:
+    module, program, _ = lowered
+    if stage == "hlo":
+        return str(module)
+    if stage == "buffers":
+        return "\n".join(_buffer_lines(program))
+    if stage == "thunks":
+        return str(program.root)
+    kernels = dict.fromkeys(thunk.kernel for thunk in program.root.walk() if isinstance(thunk, Launch))
+    functions = [function for function, _ in jit.with_routines(jit.KernelSet(list(kernels), target).define())]
+    text = module_text(functions) if functions else f'target triple = "{target.triple}"\n'
+    return text if stage == "llvm" else jit.compile_object(text, target, assembly=True).decode()
+
+
+def _buffer_lines(program: Program) -> Iterator[str]:
+    """Each allocation, and the arrays in it with the thunks that write them."""
+    writers: dict[int, dict[tuple[int, int, str], dict[str, None]]] = {}
+    for thunk in program.root.walk():
+        for where in (*thunk.reads, *thunk.writes):
+            arrays = writers.setdefault(where.allocation.index, {})
+            names = arrays.setdefault((where.offset, where.size, str(where.shape)), {})
+            if where in thunk.writes and thunk.annotation:
+                names[thunk.annotation] = None
+    for allocation in program.allocations:
+        yield f"allocation {allocation.index}: {allocation.kind}, {allocation.size} bytes"
+        for (offset, size, shape), names in sorted(writers.get(allocation.index, {}).items(), key=lambda x: x[0]):
+            yield f"  {offset}..{offset + size} {shape} {', '.join(names)}".rstrip()

@@ -1,0 +1,51 @@
+"""A line on the terminal while a long compile runs."""
+
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import Self
+
+from thunkwright.errors import Error
+
+_QUIET_SECONDS = 2.0
+_TICK_SECONDS = 0.25
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class Progress:
+    """It shows nothing for a short compile, or if standard error is not a terminal. It also observes pipelines."""
+
+    def __init__(self) -> None:
+        self._activity = "reading"
+        self._finished = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, name="thunkwright-progress", daemon=True)
+
+    def __enter__(self) -> Self:
+        if sys.stderr and sys.stderr.isatty():
+            self._ticker.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._finished.set()
+        if self._ticker.is_alive():
+            self._ticker.join()
+
+    def _tick(self) -> None:
+        start = time.monotonic()
+        if self._finished.wait(_QUIET_SECONDS):
+            return
+        while not self._finished.is_set():
+            line = f"thunkwright: compiling for {time.monotonic() - start:.0f} s: {self._activity}"
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+            self._finished.wait(_TICK_SECONDS)
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+    def started(self, name: str) -> None:
+        self._activity = name
+
+    def finished(self, name: str) -> None:
+        pass
+
+    def failed(self, name: str, error: Error) -> None:
+        pass

@@ -1,0 +1,78 @@
+"""LLVM, through llvmlite: text to machine code, in three steps of which the slow one can run on any thread."""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite.binding import ffi
+
+from thunkwright.target import Target
+
+always_verify = False  # the tests turn it on
+
+_idle_machines: dict[tuple[str, frozenset[str]], list[Any]] = {}
+# llvmlite puts one lock round all its calls. LLVM needs none while each thread has its own context and machine.
+_emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+
+
+@functools.cache
+def initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@contextmanager
+def _machine(target: Target) -> Iterator[Any]:
+    """A target machine that no other thread is using."""
+    idle = _idle_machines.setdefault((target.cpu, target.features), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        initialise()
+        features = ",".join(f"+{feature}" for feature in sorted(target.features))
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, features, opt=2, reloc="pic", codemodel="small"
+        )
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
+
+
+class Translation:
+    """One module on its way to an object or to assembly: construct it, call `generate`, then take the `result`.
+
+    Each call into LLVM has to win the GIL back, which is slow beside a busy thread. So `generate` makes only one.
+    """
+
+    def __init__(self, text: str, target: Target, assembly: bool = False, verify: bool = False) -> None:
+        self._target = target
+        self._assembly = assembly
+        self._context = llvm.create_context()
+        self._module = llvm.parse_assembly(text, self._context)
+        if verify or always_verify:
+            self._module.verify()
+        # The kernel language has already hoisted, shared and vectorised. What is left is to put variables in registers.
+        with _machine(target) as machine, llvm.create_new_module_pass_manager() as passes:
+            self._module.data_layout = str(machine.target_data)
+            passes.add_sroa_pass()
+            passes.add_dead_code_elimination_pass()
+            with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
+                passes.run(self._module, builder)
+
+    def generate(self) -> None:
+        with _machine(self._target) as machine, ffi.OutputString() as error:
+            self._buffer = _emit_unlocked(machine, self._module, int(not self._assembly), error)
+            if not self._buffer:
+                raise RuntimeError(str(error))
+
+    def result(self) -> bytes:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(self._buffer), ffi.lib.LLVMPY_GetBufferSize(self._buffer)
+        output = ctypes.string_at(start, size)
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(self._buffer)
+        self._module.close()
+        self._context.close()
+        return output

@@ -1,0 +1,139 @@
+"""The driver, which walks a table of commands without the GIL.
+
+Commands name memory by slot. A call fills in each slot's address once, so a launch only has to point at its first.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+from thunkwright.codegen.function import Function
+from thunkwright.codegen.values import Value, intrinsic, select
+from thunkwright.ir.dtypes import PRED, S64, U8, U32
+from thunkwright.runtime.core import linux, processor, threads
+from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, as_int, call, leave_if, memory
+
+_POLL_NS = 100_000_000  # taking the GIL can cost 5 ms beside a busy Python thread
+
+
+class Opcode(IntEnum):
+    END = 0
+    CALL = 1  # a kernel of one task
+    LAUNCH = 2  # a kernel of `count` tasks
+    COPY = 3  # `count` bytes, from the slot to the next one
+    JUMP = 4
+    JUMP_UNLESS = 5  # the pred at the slot
+    SWITCH = 6  # skip as many commands as the s32 at the slot says, or `count` if it is out of range
+    SET_COUNTER = 7  # the slot itself is the counter
+    COUNT_DOWN = 8  # jump if turns are left
+
+
+class Command(Struct):
+    opcode = Field()
+    slot = Field()
+    count = Field()
+    kernel = Field()
+    local_bytes = Field()
+    jump = Field()  # in commands, from this one
+
+
+class Run(Struct, alignment=64):
+    """The state of one call. Whoever makes it fills in the first five fields."""
+
+    slots = Field()
+    local_end = Field()  # of participant 0. A kernel's scratch lies against it, where a guard page may follow
+    local_stride = Field()
+    threads = Field()
+    float_mode = Field()
+    callers_float_mode = Field()
+    caller = Field()
+    python_thread = Field()
+    next_poll = Field()
+    stopped = Field()  # a signal handler raised an exception
+
+
+@Procedure
+def poll(fn: Function, address: Value) -> Value:
+    """Now and then, let Python run its signal handlers. Not zero once the call has to end."""
+    run, now = Run(address), linux.nanoseconds(fn, coarse=True)
+    due = run.next_poll
+    with fn.when((now >= due) & run.stopped.eq(0), rare=True), fn.when(call(fn, "pthread_self").eq(run.caller)):
+        run.next_poll = now + _POLL_NS
+        with fn.when(due.ne(0)):
+            processor.swap_float_mode(run.callers_float_mode)
+            call(fn, "PyEval_RestoreThread", run.python_thread)
+            run.stopped = as_int(call(fn, "PyErr_CheckSignals")).ne(0)
+            run.python_thread = call(fn, "PyEval_SaveThread")
+            processor.swap_float_mode(run.float_mode)
+    return run.stopped
+
+
+@Procedure
+def copy_part(fn: Function, arguments: Value, task: Value) -> None:
+    """The kernel of a large copy. Its slots are the source, the destination, the size, and the size of a part."""
+    source, destination, size, part = (memory(arguments)[number] for number in range(4))
+    start = task * part
+    call(fn, "memcpy", destination + start, source + start, intrinsic("smin", part, size - start))
+
+
+@Procedure
+def walk(fn: Function, address: Value, first: Value) -> None:
+    run, position = Run(address), fn.variable(first)
+    slots, local_end = run.slots, run.local_end
+    job = threads.Job(fn.stack(U8, threads.Job.size).address.to(S64))
+    with fn.repeat(), fn.repeat() as next_command_if:
+        command = Command(position.get())
+        opcode, slot = command.opcode, slots + command.slot * WORD
+        position.set(command.address + Command.size)
+
+        @contextmanager
+        def case(wanted: Opcode) -> Iterator[None]:
+            with fn.when(opcode.eq(wanted)):
+                yield
+                next_command_if(fn.constant(PRED, True))
+
+        def jump_if(condition: Value) -> None:
+            with fn.when(condition):
+                position.set(Command.item(command.address, command.jump).address)
+
+        with case(Opcode.CALL):
+            call(fn, command.kernel, slot, 0, local_end - command.local_bytes, address)
+            leave_if(run.stopped.ne(0))
+        with case(Opcode.COPY):
+            call(fn, "memcpy", memory(slot)[1], memory(slot)[0], command.count)
+        with case(Opcode.COUNT_DOWN):
+            turns = memory(slot)[0] - 1
+            memory(slot)[0] = turns
+            jump_if(turns > 0)
+            leave_if(poll(fn, address).ne(0))
+        with case(Opcode.LAUNCH):
+            job.kernel, job.arguments, job.run = command.kernel, slot, address
+            job.local, job.local_stride = local_end - command.local_bytes, run.local_stride
+            job.float_mode = run.float_mode
+            threads.launch(fn, job.address, command.count, run.threads)
+            leave_if(poll(fn, address).ne(0))
+        with case(Opcode.JUMP_UNLESS):
+            jump_if(~memory(memory(slot)[0], PRED)[0])
+        with case(Opcode.JUMP):
+            jump_if(fn.constant(PRED, True))
+            with fn.when(command.jump < 0):
+                leave_if(poll(fn, address).ne(0))
+        with case(Opcode.SWITCH):
+            chosen = memory(memory(slot)[0], U32)[0].to(S64)
+            position.set(Command.item(position.get(), select(chosen < command.count, chosen, command.count)).address)
+        with case(Opcode.SET_COUNTER):
+            memory(slot)[0] = command.count
+        fn.leave(fn.index(0))
+
+
+@Procedure
+def execute(fn: Function, address: Value, first: Value) -> Value:
+    """Called with the GIL. Runs from the command at `first` to an END. Not zero if an exception is set."""
+    run = Run(address)
+    run.next_poll, run.stopped, run.caller = 0, 0, call(fn, "pthread_self")
+    run.python_thread = call(fn, "PyEval_SaveThread")
+    run.callers_float_mode = processor.swap_float_mode(run.float_mode)
+    walk(fn, address, first)
+    processor.swap_float_mode(run.callers_float_mode)
+    call(fn, "PyEval_RestoreThread", run.python_thread)
+    return run.stopped

@@ -1,0 +1,143 @@
+"""The native runtime, loaded once into this process and tied to CPython and NumPy."""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy._core import _multiarray_umath
+
+from thunkwright.codegen.function import Function
+from thunkwright.errors import UnsupportedError
+from thunkwright.native import jit
+from thunkwright.native.linker import Code, Library
+from thunkwright.runtime.arguments import Array
+from thunkwright.runtime.core import blocks, driver, entry, linux, threads
+from thunkwright.runtime.core.language import WORD, Procedure
+from thunkwright.target import find_target
+
+EXPORTS = (
+    entry.call_program, entry.new_array, driver.execute, driver.poll, driver.copy_part, blocks.drain,
+    *blocks.NUMPY_ALLOCATOR,
+)  # fmt: skip
+
+_METH_FASTCALL = 0x80
+_SPARE_BYTES = 32 << 20
+_NAME = ctypes.create_string_buffer(b"thunkwright")
+_CAPSULE_NAME = ctypes.create_string_buffer(b"mem_handler")
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def aligned_zeros(size: int, alignment: int = 128) -> Array:
+    raw = np.zeros(size + alignment, np.uint8)
+    return raw[-address_of(raw) % alignment :][:size]
+
+
+def _python_function(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _numpy_symbols() -> dict[str, int]:
+    pointer_in = _python_function(
+        "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
+    )
+    table = pointer_in(_multiarray_umath._ARRAY_API, None)
+    return {name: table[position] for name, position in entry.NUMPY_API.items()}
+
+
+class Host:
+    def __init__(self, code: Code) -> None:
+        if object.__basicsize__ != 2 * WORD or sys.implementation.name != "cpython":
+            raise UnsupportedError("the cpu backend needs a 64-bit CPython with the GIL", remedy="use a standard build")
+        self._pool = aligned_zeros(threads.POOL_BYTES)
+        self._heap = aligned_zeros(blocks.HEAP_BYTES).view(np.int64)
+        self._allocator = np.zeros(1, np.int64)
+        state = {
+            threads.POOL_SYMBOL: self._pool,
+            blocks.HEAP_SYMBOL: self._heap,
+            entry.ALLOCATOR_SYMBOL: self._allocator,
+        }
+        imports = _numpy_symbols() | {name: address_of(array) for name, array in state.items()}
+        self._library = Library(code, [procedure.routine.name for procedure in EXPORTS], imports)
+
+        # NumPy's PyDataMem_Handler: a name, a version in its last byte, a context and four functions.
+        functions = np.array([0, *map(self.address, blocks.NUMPY_ALLOCATOR)], np.int64)
+        self._handler = np.frombuffer(_NAME.raw.ljust(127, b"\0") + b"\1" + functions.tobytes(), np.int64).copy()
+        new_capsule = _python_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+        self._capsule = new_capsule(address_of(self._handler), _CAPSULE_NAME, None)
+        self._allocator[0] = id(self._capsule)
+        self._method = np.array([ctypes.addressof(_NAME), self.address(entry.call_program), _METH_FASTCALL, 0])
+        self._new_builtin = _python_function(
+            "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+
+        self.execute = self._function(driver.execute, ctypes.c_int64)
+        self._new_array = self._function(entry.new_array, ctypes.py_object)
+        self._drain = self._function(blocks.drain, None)
+        self._demand = 0
+        self._most_idle = linux.memory_bytes() // 4
+        os.register_at_fork(after_in_child=lambda: self._pool.fill(0))
+        # Workers and results outlive the interpreter's modules, so none of this may ever be freed.
+        _python_function("Py_IncRef", None, ctypes.py_object)((self, _NAME, _CAPSULE_NAME))
+
+    def address(self, procedure: Procedure) -> int:
+        return self._library[procedure.routine.name]
+
+    def _function(self, procedure: Procedure, result: Any) -> Callable[..., Any]:
+        """It is called with the GIL, and raises any exception that it sets."""
+        return ctypes.PYFUNCTYPE(result, *[ctypes.c_int64] * procedure.arity)(self.address(procedure))
+
+    def builtin(self, plan: Array, *kept_alive: object) -> Callable[..., Any]:
+        """The function that runs an `entry.Plan`."""
+        function: Callable[..., Any] = self._new_builtin(address_of(self._method), (plan, *kept_alive), None)
+        return function
+
+    def empty(self, size: int) -> Array:
+        """Bytes from the pool."""
+        leaf = np.array([*entry.Leaf.pack(descr=id(np.dtype(np.uint8)), rank=1, bytes=size), size], np.int64)
+        leaf[entry.Leaf.words["dims"]] = address_of(leaf) + entry.Leaf.size
+        array: Array = self._new_array(address_of(leaf))
+        return array
+
+    @property
+    def idle_bytes(self) -> int:
+        return int(self._heap[blocks.Heap.words["idle"]])
+
+    def reserve(self, owner: object, size: int) -> None:
+        """While `owner` lives, let the pool keep enough for two calls of `size` bytes each."""
+        self._add_demand(size + 1)
+        weakref.finalize(owner, self._add_demand, -size - 1).atexit = False
+
+    def _add_demand(self, change: int) -> None:
+        self._demand += change
+        limit = min(2 * self._demand + _SPARE_BYTES, self._most_idle) if self._demand else 0
+        self._heap[blocks.Heap.words["limit"]] = limit
+        if change < 0:
+            self._drain()
+
+
+def build_code() -> Code:
+    anchor = Function("thunkwright_runtime", [], find_target())
+    for procedure in EXPORTS:
+        anchor.use(procedure.routine)
+    return jit.build([anchor], anchor.target)
+
+
+_host: Host | None = None
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def start(code: Callable[[], Code] = build_code) -> Host:
+    """The one host. `code` is only called the first time."""
+    global _host
+    with _lock:
+        _host = _host or Host(code())
+        return _host

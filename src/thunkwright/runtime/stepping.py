@@ -1,0 +1,114 @@
+"""The plain executor, for programs that call Python and for `guard_pages`. Command buffers still run natively."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from thunkwright.ir import Shape, dtypes
+from thunkwright.runtime import guards
+from thunkwright.runtime.arguments import Array, dims_of, nest
+from thunkwright.runtime.core.driver import Command, Run
+from thunkwright.runtime.host import address_of
+from thunkwright.runtime.image import Image, lack_of_memory
+from thunkwright.runtime.linked import Linked, aligned
+from thunkwright.thunks.tree import Conditional, HostCall, Sequential, Slice, Thunk, While
+
+
+def _view(buffer: Array, offset: int, shape: Shape) -> Array:
+    return np.ndarray(dims_of(shape), shape.dtype.numpy, buffer, offset)
+
+
+class Stepper:
+    def __init__(self, image: Image, linked: Linked, guard_pages: bool) -> None:
+        self._image = image
+        self._linked = linked
+        self._guard_pages = guard_pages
+        self._calls = itertools.count()
+        self._constants = {i: linked.constants[at:][: image.sizes[i]] for i, at in linked.constant_offsets.items()}
+        if guard_pages:
+            for index, contents in self._constants.items():
+                self._constants[index] = guards.guarded(contents.size, False, contents, image.kinds[index] == "state")
+
+    def __call__(self, *arguments: Any) -> Any:
+        image, linked = self._image, self._linked
+        leaves = [leaf.reshape(-1).view(np.uint8) for leaf in linked.signature.check(*arguments)]
+        try:
+            buffers, local = self._guarded_memory(leaves) if self._guard_pages else self._pooled_memory(leaves)
+        except (MemoryError, OSError):
+            raise lack_of_memory(sum(image.sizes)) from None
+        call = _Call(image, linked, buffers, local)
+        if image.root:
+            call.step(image.root)
+        else:
+            call.execute(0)
+        shapes = image.result_shape.leaves()
+        results = (_view(buffers[index], 0, shape) for index, (_, shape) in zip(image.results, shapes, strict=True))
+        return nest(image.result_shape, map(np.array, results) if self._guard_pages else results)
+
+    def _pooled_memory(self, leaves: list[Array]) -> tuple[list[Array], Array]:
+        """The bytes of each allocation, and a row of kernel-local scratch for each thread."""
+        image, empty = self._image, self._linked.host.empty
+        given = self._constants | dict(zip(image.parameters, leaves, strict=True))
+        buffers = [given[index] if index in given else empty(size) for index, size in enumerate(image.sizes)]
+        stride = aligned(image.local_bytes, 128)
+        return buffers, empty(image.threads * stride).reshape(image.threads, stride)
+
+    def _guarded_memory(self, leaves: list[Array]) -> tuple[list[Array], Array]:
+        """A buffer can only touch one guard page exactly, so calls take turns: the end first, then the start."""
+        image, at_start = self._image, next(self._calls) % 2 == 1
+        given = dict(self._constants)
+        for index, leaf, donated in zip(image.parameters, leaves, self._linked.donated, strict=True):
+            given[index] = guards.guarded(leaf.size, at_start, leaf, writable=donated)
+        buffers = [given[i] if i in given else guards.guarded(size, at_start) for i, size in enumerate(image.sizes)]
+        return buffers, guards.guarded_rows(image.threads, image.local_bytes)
+
+
+class _Call:
+    def __init__(self, image: Image, linked: Linked, buffers: list[Array], local: Array) -> None:
+        self._starts = image.starts
+        self._linked = linked
+        self._buffers = buffers
+        bases = np.array([*map(address_of, buffers), 0], np.int64)  # the last is for NO_ALLOCATION
+        self._slots = bases[image.slots[:, 0]] + image.slots[:, 1]
+        run = Run.pack(
+            slots=address_of(self._slots),
+            local_end=address_of(local) + local.shape[1],
+            local_stride=local.strides[0],
+            threads=image.threads,
+            float_mode=linked.float_mode,
+        )
+        self._run = np.array(run, np.int64)
+        self._addresses = address_of(self._run), address_of(linked.commands)
+
+    def execute(self, first_command: int) -> None:
+        run, commands = self._addresses
+        self._linked.host.execute(run, commands + first_command * Command.size)
+
+    def _array(self, where: Slice, writable: bool = False) -> Array:
+        array = _view(self._buffers[where.allocation.index], where.offset, where.shape)
+        if not writable:
+            array.flags.writeable = False
+        return array
+
+    def step(self, thunk: Thunk) -> None:
+        match thunk:
+            case Sequential():
+                for inner in thunk.thunks:
+                    self.step(inner)
+            case HostCall():
+                thunk.function([self._array(x) for x in thunk.inputs], [self._array(x, True) for x in thunk.outputs])
+            case While(trip_count=int(turns)):
+                for _ in range(turns):
+                    self.step(thunk.body)
+            case While(predicate=Slice() as predicate):
+                self.step(thunk.condition)
+                while self._array(predicate):
+                    self.step(thunk.body)
+                    self.step(thunk.condition)
+            case Conditional():
+                selector = int(self._array(thunk.selector))
+                chosen = 1 - selector if thunk.selector.shape.dtype is dtypes.PRED else selector
+                self.step(thunk.branches[chosen if 0 <= chosen < len(thunk.branches) else -1])
+            case _:
+                self.execute(self._starts[thunk])
