@@ -2,10 +2,13 @@
 
 from thunkwright.expand import composite, linalg, random
 from thunkwright.expand.constants import FillElidedConstants
+from thunkwright.expand.dynamic import pad_dynamic_shapes, pin_result_shape
 from thunkwright.expand.layouts import drop_layouts, expand_bitcasts
 from thunkwright.expand.library import expand_library_calls
+from thunkwright.expand.newer_ops import expand_newer_ops
 from thunkwright.expand.one_device import expand_device_ops, expand_fusions
 from thunkwright.expand.regions import expand_regions
+from thunkwright.expand.special import expand_special_functions
 from thunkwright.ir import ops
 from thunkwright.options import Options
 from thunkwright.passes import PassLike, Rules, inline_calls
@@ -28,16 +31,19 @@ def for_interpreter(options: Options) -> list[PassLike]:
     """What every backend needs. It leaves a static, row-major module for one device, with no calls."""
     return [
         FillElidedConstants(options.random_constants),
-        expand_bitcasts,  # first, while every operand still has its layout
+        pin_result_shape,
+        expand_bitcasts,  # while every operand still has its layout
         expand_device_ops,
         expand_library_calls,
         drop_layouts,
         expand_fusions,
+        expand_special_functions,
         inline_calls,
+        pad_dynamic_shapes,
         expand_rng,
     ]
 
 
 def for_native(options: Options) -> list[PassLike]:
     """Also expands the ops that only the interpreter has rules for."""
-    return [*for_interpreter(options), expand_composite_ops, expand_regions]
+    return [*for_interpreter(options), expand_newer_ops, expand_composite_ops, expand_regions]

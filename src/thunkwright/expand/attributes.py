@@ -1,7 +1,7 @@
 """Reads an op out of the attributes of an instruction that stands for it, which the parser keeps as text."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from thunkwright.errors import ParseError, ShapeError, Source
 from thunkwright.ir import ops
@@ -12,8 +12,8 @@ OpT = TypeVar("OpT", bound=ops.Op)
 
 
 def read_op(cls: type[OpT], attributes: Mapping[str, str], **given: Any) -> OpT:
-    values = {}
-    for name, field in fields_of(cls).items():
+    values, fields = {}, fields_of(cast(Any, cls))
+    for name, field in fields.items():
         if name in given:
             values[name] = given[name]
         elif field.syntax and name in attributes:

@@ -27,6 +27,8 @@ def _expand(call: LibraryCall) -> Instr:
     instr = call.instr
     try:
         values = EXPANSIONS[call.target](call)
+        if any(x.shape.dynamic for x in instr.operands) and values[0].instr not in instr.operands:
+            raise call.refusal("a dynamic operand")
         if len(values) == 1 and values[0].shape.compatible(instr.shape):
             return values[0].instr
         results = [_stored(x, shape) for x, shape in zip(values, call.results[: len(values)], strict=True)]

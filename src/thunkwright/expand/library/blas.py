@@ -1,6 +1,7 @@
 """Matrix products and solves of cuBLAS, cuBLASLt and cuSOLVER."""
 
 import math
+from collections.abc import Callable
 
 from thunkwright.expand.arrays import Array
 from thunkwright.expand.library.call import LibraryCall, expands, largest_magnitude, product, scaled
@@ -12,7 +13,7 @@ def _gelu(z: Array) -> Array:
     return z * ((((z + z * z * z * 0.044715) * math.sqrt(2 / math.pi)).apply(ops.Tanh()) + 1) * 0.5)
 
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "": lambda z: z,
     "DEFAULT": lambda z: z,
     "RELU": lambda z: z.maximum(0),
@@ -41,7 +42,7 @@ def _matmul(call: LibraryCall) -> list[Array]:
         z = z + scaled(c.to(z.dtype), config.number("beta"))
     if epilogue.startswith("BIAS"):
         z = z + _along_rows(rest.pop(0).to(z.dtype), result)
-    d = _ACTIVATIONS[activation](z)  # type: ignore[no-untyped-call]
+    d = _ACTIVATIONS[activation](z)
     extras = [z] if epilogue.endswith("_AUX") else [largest_magnitude(d)] if config.number("damax_output") else []
     if is_f8 and rest:
         d = d * rest.pop(0).reshape(())

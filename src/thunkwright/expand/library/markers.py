@@ -11,18 +11,16 @@ from thunkwright.ir import ops
     "Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "ShardBarrierFrom", "ShardBarrierTo",
     "xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier", "xla.sdy.GlobalToLocalShape",
     "xla.sdy.LocalToGlobalShape", "annotate_device_placement", "MoveToHost", "MoveToDevice", "PinToDevice",
-    "LayoutConstraint", "Pin", "Unpin", "AssumeGatherIndicesInBound", "SetBound", "NopReturnToken",
+    "LayoutConstraint", "Pin", "Unpin", "AssumeGatherIndicesInBound", "SetBound",
 )  # fmt: skip
 def _marker(call: LibraryCall) -> list[Array]:
-    if not call.instr.shape.is_array and not call.instr.shape.is_tuple:
-        return _undefined(call)
     value = call.operands[0] if len(call.operands) == 1 else Array(call.b, pack(call.b, call.operands))
     if not value.shape.compatible(call.instr.shape):
         raise call.refusal(f"a result that is not its operand's {value.shape}")
     return [value]
 
 
-@expands("AllocateBuffer", "CreateBuffer", "xla.sdy.ShardingGroup")
+@expands("AllocateBuffer", "CreateBuffer", "NopReturnToken", "xla.sdy.ShardingGroup")
 def _undefined(call: LibraryCall) -> list[Array]:
     return [Array(call.b, zeros(call.b, call.instr.shape))]
 
