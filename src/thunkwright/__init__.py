@@ -7,13 +7,20 @@ from thunkwright.errors import Error
 
 if TYPE_CHECKING:
     from thunkwright.compiler import compile
+    from thunkwright.custom_calls import register_custom_call
     from thunkwright.runtime.executable import Executable
     from thunkwright.text import load, parse
 
-__all__ = ["Error", "Executable", "compile", "load", "parse"]
+__all__ = ["Error", "Executable", "compile", "load", "parse", "register_custom_call"]
 __version__ = "0.1.0"
 
-_HOMES = {"Executable": "runtime.executable", "compile": "compiler", "load": "text", "parse": "text"}
+_HOMES = {
+    "Executable": "runtime.executable",
+    "compile": "compiler",
+    "load": "text",
+    "parse": "text",
+    "register_custom_call": "custom_calls",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -43,7 +43,7 @@ COMPLEX = {op: REAL[op][0] for op in C99 if op in REAL} | {
     ops.Cbrt: lambda z: np.exp(np.log(z) / 3),
     ops.Log2: np.log2,
     ops.Log1p: lambda z: np.where(abs(z) < 0.5, 2 * np.arctanh(z / (2 + z)), np.log(1 + z)),
-    ops.Expm1: lambda z: np.where(abs(z) < 0.5, 2 * np.exp(z / 2) * np.sinh(z / 2), np.exp(z) - 1),
+    ops.Expm1: lambda z: np.where(abs(z.real) < 0.5, 2 * np.exp(z / 2) * np.sinh(z / 2), np.exp(z) - 1),
     ops.Logistic: lambda z: np.where(abs(z.real) < 1, (1 + np.tanh(z / 2)) / 2, logistic(z)),
 }
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, np.inf, -np.inf, np.nan]

@@ -7,7 +7,7 @@ import numpy as np
 from thunkwright import expand
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.errors import UnsupportedError
-from thunkwright.interpreter import Interpreter
+from thunkwright.interpreter import Interpreter, check_supported
 from thunkwright.ir import Module
 from thunkwright.passes import Pipeline, lookup
 from thunkwright.runtime.arguments import Signature, nest
@@ -20,6 +20,7 @@ def compile(request: Request) -> Executable:
     names = parameter_names(module)
     _expand(module, request)
     signature = Signature(names, [parameter.shape for parameter in module.entry.parameters])
+    check_supported(module)
     interpreter = Interpreter(module)
 
     def call(*arguments: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from thunkwright import custom_calls
 from thunkwright.errors import UnsupportedError
 from thunkwright.interpreter.numbers import Array
 from thunkwright.ir import Computation, DType, Instr, Module, Shape, ops
@@ -151,6 +152,9 @@ def _rule_for(instr: Instr) -> Rule:
     op = instr.op
     if found := RULES.get(type(op)):
         return found
+    if isinstance(op, ops.CustomCall):
+        custom_calls.resolve(instr)  # refuses an unknown target before anything runs
+        return lambda op, step, *operands: custom_calls.interpret(instr, operands)
     if isinstance(op, ops.ElidedConstant):
         message, remedy = f"the text leaves out the values of constant {instr.name}", "set random_constants=True"
         raise UnsupportedError(message, location=instr.location, remedy=remedy)

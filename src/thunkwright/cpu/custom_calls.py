@@ -1,0 +1,80 @@
+"""Custom calls on the CPU."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thunkwright.codegen.kernel import Frame, Implementation, Kernel
+from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.values import ADDRESS
+from thunkwright.cpu.lapack import kernels, tiny
+from thunkwright.custom_calls import NativeCall, Plan, registry, resolve
+from thunkwright.custom_calls.lapack import library
+from thunkwright.ir import Builder, Instr, Shape, ops
+from thunkwright.ir.dtypes import U8
+from thunkwright.native import symbols
+from thunkwright.passes import Rules
+from thunkwright.target import Target
+
+_NATIVE_PREFIX = "custom_call."  # followed by the name in hexadecimal, since it is the user's text
+
+symbols.provide(kernels.SYMBOL_PREFIX, lambda symbol: library.address(symbol.removeprefix(kernels.SYMBOL_PREFIX)))
+symbols.provide(
+    _NATIVE_PREFIX, lambda symbol: registry.native_address(bytes.fromhex(symbol.removeprefix(_NATIVE_PREFIX)).decode())
+)
+
+prepare = Rules("prepare_custom_calls")
+
+
+@prepare.rule(ops.CustomCall)
+def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
+    """Checks every call. LAPACK's are unrolled if tiny, and otherwise get their matrices transposed."""
+    plan = resolve(instr)
+    if not isinstance(plan, Plan) or plan.transposed:
+        return None
+    results = tiny.unroll(b, plan, instr.operands) or _transposed_call(b, plan, instr)
+    return b.pack(results) if instr.shape.is_tuple else results[0]
+
+
+def _transposed_call(b: Builder, plan: Plan, instr: Instr) -> list[Instr]:
+    rank = len(plan.batch)
+
+    def transposed(x: Instr) -> Instr:
+        return b.transpose(x, [*range(rank), *reversed(range(rank, x.shape.rank))])
+
+    assert isinstance(instr.op, ops.CustomCall)
+    op = replace(instr.op, custom_call_target=f"lapack_{plan.routine}_transposed")
+    shape = instr.shape.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[:rank] + leaf.dims[rank:][::-1]))
+    call = b.add(op, *map(transposed, instr.operands), shape=shape, name=instr.name)
+    call.attributes = {key: text for key, text in instr.attributes.items() if key in ("backend_config", "metadata")}
+    return [transposed(result) for result in b.unpack(call)]
+
+
+def implement(
+    instr: Instr, target: Target
+) -> Implementation | Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]:
+    """Kernels, or a Python function that fills the results. `prepare` must have run."""
+    call = resolve(instr)
+    if isinstance(call, Plan):
+        assert call.transposed
+        return kernels.implement(call, target)
+    if isinstance(call, NativeCall):
+        return Implementation([Kernel("custom_call", lambda frame: _call_native(frame, call))])
+    return call
+
+
+def _call_native(frame: Frame, call: NativeCall) -> None:
+    fn = frame.fn
+
+    def addresses(leaves: tuple[Shape, ...], first: int) -> Pointer:
+        table = fn.stack(ADDRESS, len(leaves))
+        for slot, number in enumerate(number for number, leaf in enumerate(leaves, first) if leaf.is_array):
+            table[slot] = frame.argument(number, U8).address
+        return table
+
+    config = fn.table(np.frombuffer(call.config + b"\0", np.uint8))
+    tables = addresses(call.operands, 0), addresses(call.results, len(call.operands)), fn.table(call.shapes), config
+    fn.call(_NATIVE_PREFIX + call.name.encode().hex(), None, *(table.address for table in tables))

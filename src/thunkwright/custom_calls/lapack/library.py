@@ -1,0 +1,26 @@
+"""SciPy's pointers to LAPACK and BLAS. Every argument of a routine is an address."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def address(routine: str) -> int:
+    """Of a routine such as `dgetrf`. SciPy is slow to import, so this is the first place that does."""
+    module = importlib.import_module("scipy.linalg." + ("cython_blas" if routine.endswith("trsm") else "cython_lapack"))
+    capsule = module.__pyx_capi__[routine]
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
+def call(routine: str, arguments: Sequence[NDArray[Any]]) -> None:
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arguments))(address(routine))(*(x.ctypes.data for x in arguments))
