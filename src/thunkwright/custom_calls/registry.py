@@ -37,6 +37,10 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
     _targets[name] = function
 
 
+def is_registered(name: str) -> bool:
+    return name in _targets
+
+
 def native_address(name: str) -> int:
     address = _targets.get(name)
     if not isinstance(address, int):

@@ -47,6 +47,11 @@ class Rules(ComputationPass):
 
         return add
 
+    @property
+    def has_users_rules(self) -> bool:
+        """Whether a rule comes from outside this package, so that stored code may not reflect it."""
+        return any(not rule.__module__.startswith("thunkwright.") for _, rule in self._rules)
+
     def rewrite(self, computation: Computation) -> bool:
         instructions = computation.instructions
         table = {cls: self._rules_for(cls) for cls in {type(instr.op) for instr in instructions}}
