@@ -15,7 +15,8 @@ def verify(module: Module) -> None:
             try:
                 _verify_instr(computation, instr)
             except Error as error:
-                error.location = error.location or instr.location
+                at = error.at if isinstance(error, ShapeError) else ""
+                error.location = error.location or (instr.location and instr.location.narrowed(at))
                 error.message += f" (in {instr.name})"
                 raise
 

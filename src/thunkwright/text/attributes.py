@@ -1,6 +1,5 @@
 """How the fields of ops are spelled. A field's type picks its syntax, unless its name has one of its own."""
 
-import codecs
 import dataclasses
 import functools
 import re
@@ -14,7 +13,8 @@ _TRUTH = re.compile(r"(true|false)\b")
 _FLOAT = re.compile(r"-?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf|nan)")
 _LABELS = re.compile(r"([0-9bf]+)_([0-9io]+)->([0-9bf]+)")
 _GRID = re.compile(r"-?[0-9]{1,19}(?:[_x]-?[0-9]{1,19})*+(?!\w)")
-_ESCAPED = re.compile(rb'[^ -~]|["\\]')
+_ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|(.))")
+_NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _WINDOW_KEYS = {
     "size": ("size",),
     "stride": ("stride",),
@@ -128,16 +128,23 @@ def _write_slice(bounds: tuple[tuple[int, int, int], ...]) -> str:
     return "{" + ", ".join(f"[{a}:{b}]" if step == 1 else f"[{a}:{b}:{step}]" for a, b, step in bounds) + "}"
 
 
+def _unescape(found: re.Match[bytes]) -> bytes:
+    octal, hexadecimal, letter = found.groups()
+    if letter:
+        return letter.translate(bytes.maketrans(b"abfnrtv", b"\a\b\f\n\r\t\v"))
+    return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
+
+
 def _read_string(scanner: Scanner) -> str:
     start = scanner.skip()
     try:
-        return codecs.decode(scanner.string()[1:-1].encode(), "unicode_escape").encode("latin-1").decode()
+        return _ESCAPE.sub(_unescape, scanner.string()[1:-1].encode()).decode()
     except UnicodeError:
-        scanner.fail("this string is not UTF-8 with C's escapes", start)
+        scanner.fail("this string is not UTF-8", start)
 
 
 def _write_string(text: str) -> str:
-    return '"' + _ESCAPED.sub(lambda found: b"\\%03o" % found[0][0], text.encode()).decode() + '"'
+    return '"' + _NEEDS_ESCAPE.sub(lambda found: b"\\%03o" % found[0][0], text.encode()).decode() + '"'
 
 
 _DIMS = Syntax(lambda scanner: scanner.listed(scanner.integer), lambda dims: "{" + ",".join(map(str, dims)) + "}")
@@ -172,8 +179,7 @@ CALLEE_ROLES = {
 }  # fmt: skip
 
 
-@functools.cache
-def fields_of(cls: type[ops.Op]) -> dict[str, Field]:
+def _fields_of(cls: type[ops.Op]) -> dict[str, Field]:
     """The fields of an op class that are written as `name=value`."""
     fields = {}
     for field in dataclasses.fields(cls):
@@ -182,3 +188,6 @@ def fields_of(cls: type[ops.Op]) -> dict[str, Field]:
             syntax = None if field.name in cls.callee_fields else _BY_NAME.get(field.name) or _BY_TYPE[kind]
             fields[field.name] = Field(syntax, field.default, kind.startswith("tuple"))
     return fields
+
+
+fields_of: Callable[[type[ops.Op]], dict[str, Field]] = functools.cache(_fields_of)

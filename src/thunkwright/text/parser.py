@@ -25,7 +25,8 @@ _BRANCHES = ("true_computation", "false_computation")
 _NOT_OPCODES = ("elided-constant", "uninterpreted")
 
 _HEADER = re.compile(r"HloModule\b[ \t]*%?([\w.-]*):?")
-_TABLES = re.compile(r"(?:(?:FileNames|FunctionNames|FileLocations|StackFrames)\s*\n(?:\d[^\n]*+\s*+)*+)++")
+_TABLE = re.compile(r"(?:FileNames|FunctionNames|FileLocations|StackFrames)(?![\w.-])")
+_TABLE_ROW = re.compile(rf"\d++\s++(?:{STRING}|\{{[^{{}}]*+\}})")
 _ENTRY = re.compile(r"ENTRY(?![\w.-])")
 _ROOT = re.compile(r"ROOT(?![\w.-])")
 _KEY = re.compile(r"([A-Za-z_][\w-]*+)\s*+=")
@@ -34,7 +35,7 @@ _SHAPE_NEXT = re.compile(r"b?\(|\w++\[")
 _CALL_NEXT = re.compile(r"[a-z][a-z0-9-]++\s*+\(")
 # An instruction as XLA prints it, on one line. `_known_instruction` looks the parts up by their text.
 _LINE = re.compile(
-    rf"\s*+(ROOT )?%?({NAME}) = ({ARRAY_SHAPE}|\([^\n]*?\)) ([a-z][a-z0-9-]*+)\(([^()\n]*+)\)"
+    rf" *+\n\s*+(ROOT )?%?({NAME}) = ({ARRAY_SHAPE}|\([^\n]*?\)) ([a-z][a-z0-9-]*+)\(([^()\n]*+)\)"
     rf'((?:[^,\n"]++|,(?! metadata=)|{STRING})*+)(?:, metadata=(\{{(?:[^{{}}"\n]++|{STRING})*+\}}))?([^\n]*+)'
     r"(?=\n\s*+[\w%}])"
 )
@@ -65,12 +66,12 @@ class _Parser(Scanner):
     def is_cut_off_at(self, offset: int) -> bool:
         text = self.text.rstrip()
         unfinished = not text.endswith("}") or text.count("{") > text.count("}")
-        return unfinished and "\n" in text and "\n" not in text[offset:]
+        return unfinished and ("\n" in text or text.startswith("HloModule")) and "\n" not in text[offset:]
 
     def module(self) -> Module:
         header = self.match(_HEADER)
         attributes = self._raw_attributes() if header else {}
-        tables = self.match(_TABLES)
+        preamble = self._tables()
         entry = last = None
         while last is None or self.skip() < len(self.text):
             if (marker := self.match(_ENTRY)) and entry:
@@ -81,10 +82,17 @@ class _Parser(Scanner):
             self.expected("the ENTRY computation")
         module = Module(header and header[1] or "module", entry or last)
         module.is_scheduled = attributes.pop("is_scheduled", "") == "true"
-        module.attributes, module.preamble = attributes, tables[0].strip() if tables else ""
+        module.attributes, module.preamble = attributes, preamble
         reached = set(called_from([module.entry]))
         module.uncalled = [c for c in self.computations.values() if c not in reached]
         return module
+
+    def _tables(self) -> str:
+        """The files and stack frames that metadata refers to."""
+        tables = []
+        while title := self.match(_TABLE):
+            tables.append("\n".join([title[0], *(row[0] for row in iter(lambda: self.match(_TABLE_ROW), None))]))
+        return "\n\n".join(tables)
 
     def _raw_attributes(self) -> dict[str, str]:
         attributes = {}

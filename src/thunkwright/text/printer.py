@@ -13,7 +13,7 @@ from thunkwright.text.literals import write_literal
 Named = TypeVar("Named", Instr, Computation)
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]|^(?![A-Za-z_])")
-# XLA reads these as names only after a `%`.
+# XLA does not read these as names.
 _KEYWORDS = frozenset({
     "ENTRY", "ROOT", "HloModule", "FileNames", "FunctionNames", "FileLocations", "StackFrames", "true", "false", "inf",
     "nan", "maximal", "replicated", "manual", "unknown", "unreduced", "last_tile_dim_replicate", "shard_as",
@@ -26,7 +26,7 @@ def print_module(module: Module) -> str:
     attributes = {"is_scheduled": "true"} if module.is_scheduled else {}
     header = "".join(f", {key}={value}" for key, value in (attributes | module.attributes).items())
     printer = _Printer(computations)
-    parts = [f"HloModule {_spelled(_legal(module.name))}{header}", module.preamble]
+    parts = [f"HloModule {_legal(module.name)}{header}", module.preamble]
     parts += ["ENTRY " * (c is module.entry) + printer.computation(c) for c in computations]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -37,11 +37,10 @@ def print_computation(computation: Computation) -> str:
 
 
 def _legal(name: str) -> str:
-    return _NOT_IN_A_NAME.sub("_", name)
-
-
-def _spelled(name: str) -> str:
-    return f"%{name}" if name in _KEYWORDS else name
+    name = _NOT_IN_A_NAME.sub("_", name)
+    if name.startswith("__") and not name.startswith("__xla_"):  # XLA keeps these for itself
+        return f"a{name}"
+    return f"{name}_" if name in _KEYWORDS else name
 
 
 def _unique_names(items: Sequence[Named]) -> dict[Named, str]:
@@ -56,7 +55,7 @@ def _unique_names(items: Sequence[Named]) -> dict[Named, str]:
             while (name := f"{stem}.{(suffix := suffix + 1)}") in taken:
                 pass
         seen.add(name)
-        names[item] = _spelled(name)
+        names[item] = name
     return names
 
 

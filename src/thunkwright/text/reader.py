@@ -11,49 +11,65 @@ from thunkwright.text.scanner import SPACE
 
 # An HLO computation may be named `module` too, but its body starts with an instruction.
 _MLIR = re.compile(
-    rf'{SPACE}(?:[#!"]|func\.func\b|(?:builtin\.)?module\s*+(?:@|attributes\b|\{{(?!{SPACE}(?:ROOT\s+)?%?[\w.-]+\s*=)))'
+    rf'\ufeff?{SPACE}(?:[#!]\w|"\w+\.\w+"|func\.func\b|(?:builtin\.)?module\s*+'
+    rf"(?:@|attributes\b|\{{(?!{SPACE}(?:ROOT\s+)?%?[\w.-]+\s*=)))"
 )
 _BYTECODE_MAGIC = b"ML\xefR"
 # Field 1 is the module's name and field 2 the entry's. A dump's HloProto wraps the module in a field 1 of its own.
-_PROTO = re.compile(rb"(?P<wrapper>\n[\x80-\xff]{0,4}[\x00-\x7f])??\n[\x00-\xff]\x01?[ -~]*?\x12", re.DOTALL)
+_PROTO = re.compile(rb"(?P<wrapper>\n[\x80-\xff]{0,4}[\x00-\x7f])??\n[\x00-\xff]\x01?[ -~]*?\x12")
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read a file of HLO or StableHLO text, StableHLO bytecode or an HloModuleProto, whatever its extension."""
+    return parse(read_text(path), os.fspath(path))
 
 
 def parse(text: str, name: str = "<text>") -> Module:
     """Read HLO or StableHLO text, checking only its syntax. Errors call the text `name`."""
     if not isinstance(text, str):
         remedy = "use thunkwright.load to read a file"
-        raise Error(f"parse takes text, not {type(text).__name__}", cause="input", remedy=remedy)
+        raise Error(f"parse takes text, not {type(text).__name__}", cause="argument", remedy=remedy)
     _check_size(len(text), name)
     source = Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
     if not source.text or source.text.isspace():
         raise ParseError("the text is empty", location=Location(source, 0), remedy="give HLO or StableHLO text")
-    if _MLIR.match(source.text):
+    if is_stablehlo(source.text):
         from thunkwright.text.stablehlo import parse_stablehlo  # large, and HLO does not need it
 
         return parse_stablehlo(source)
     return parse_hlo(source)
 
 
-def load(path: str | os.PathLike[str]) -> Module:
-    """Read a file of HLO or StableHLO text, StableHLO bytecode or an HloModuleProto, whatever its extension."""
+def is_stablehlo(text: str) -> bool:
+    return bool(_MLIR.match(text))
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of the program in a file."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"load takes a path, not {type(path).__name__}", cause="argument")
     name = os.fspath(path)
     try:
         with open(path, "rb") as file:
-            _check_size(os.fstat(file.fileno()).st_size, name)
-            data = file.read()
+            size = os.fstat(file.fileno()).st_size
+            _check_size(size, name)
+            data = file.read(size or limits.TEXT_SIZE + 1)  # a pipe has no size, and may have no end
     except (OSError, ValueError) as error:
-        raise Error(f"cannot read {name[:200]}: {getattr(error, 'strerror', error)}", cause="file") from None
-    return parse_bytes(data, name)
+        remedy = "use thunkwright.parse for text" if "\n" in name else ""
+        reason = getattr(error, "strerror", error)
+        raise Error(f"cannot read {name[:200]}: {reason}", cause="file", remedy=remedy) from None
+    return decode(data, name)
 
 
-def parse_bytes(data: bytes, name: str) -> Module:
-    """Read what a file holds."""
+def decode(data: bytes, name: str) -> str:
+    """The text of the program that a file's bytes hold."""
+    _check_size(len(data), name)
     if data.startswith(_BYTECODE_MAGIC):
-        return parse(_translate("StableHLO bytecode", data, name), name)
+        return _translate("StableHLO bytecode", data, name)
     if proto := _PROTO.match(data):
-        return parse(_translate("an HloModuleProto", data[max(0, proto.end("wrapper")) :], name), name)
+        return _translate("an HloModuleProto", data[max(0, proto.end("wrapper")) :], name)
     try:
-        return parse(data.decode(), name)
+        return data.decode()
     except UnicodeDecodeError as error:
         read = Source(name, data[: error.start].decode())
         remedy = "save it as UTF-8, and check that it is not compressed or cut off"
@@ -67,9 +83,8 @@ def _check_size(size: int, name: str) -> None:
 
 
 def _translate(kind: str, data: bytes, name: str) -> str:
-    """The text of a binary format, by way of jaxlib."""
     try:
-        from thunkwright.text import binary
+        from thunkwright.text import binary  # it imports JAX, which is optional
     except ImportError:
         remedy = "pip install 'thunkwright[jax]'"
         raise Error(f"{name} is {kind}, and reading that needs JAX", cause="dependency", remedy=remedy) from None
