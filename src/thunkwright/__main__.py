@@ -1,0 +1,3 @@
+from thunkwright.cli import main
+
+main(prog_name="thunkwright")

@@ -1,0 +1,5 @@
+"""The `thunkwright` command."""
+
+from thunkwright.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,124 @@
+"""The commands and their flags. Each is a few lines over the Python API."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import thunkwright as tw
+from thunkwright import compiler, passes
+from thunkwright.cli import timing, values
+from thunkwright.cli.job import Job, reporting_errors
+from thunkwright.errors import UnsupportedError
+from thunkwright.ir import verify
+from thunkwright.options import Options
+
+_backend = click.option("--backend", metavar="B", help=f"One of {', '.join(compiler.BACKENDS)}. [default: cpu]")
+_inputs = click.option(
+    "--input", "inputs", metavar="X.npy|X.npz", multiple=True, help="Arguments, in order. [default: random]"
+)
+_seed = click.option("--seed", type=click.IntRange(min=0), default=0, help="The seed of the random arguments.")
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Lets one `--input` or `--set` take several values, which click does not."""
+        spread: list[str] = []
+        for word in args:
+            flag = spread[-2] if len(spread) > 1 and not word.startswith("-") else ""
+            is_more = word.endswith((".npy", ".npz")) if flag == "--input" else flag == "--set" and "=" in word
+            spread += [flag, word] if is_more else [word]
+        return super().parse_args(ctx, spread)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(tw.__version__, prog_name="thunkwright")
+def main() -> None:
+    """Compile and run HLO and StableHLO. A FILE of - is standard input."""
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Declares a command, whose function gets a `Job` in place of the flags that all commands share."""
+
+    def declare(function: Callable[..., None]) -> click.Command:
+        @main.command(name, cls=_Command)
+        @click.argument("file")
+        @click.option("--passes", metavar="A,B", default="", help="Passes to run, by name.")
+        @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="An option, or a field of a pass.")
+        @click.option(
+            "--plugin", "plugins", metavar="FILE.py", multiple=True, help="A Python file that defines passes."
+        )
+        @functools.wraps(function)
+        def command(
+            file: str, passes: str, settings: list[str], plugins: list[str], backend: str | None = None, **flags: Any
+        ) -> None:
+            with reporting_errors(file):
+                function(Job.prepare(file, passes, settings, plugins, backend), **flags)
+
+        return command
+
+    return declare
+
+
+@_command("run")
+@_inputs
+@_seed
+@click.option("--output", metavar="OUT.npz", help="Save the results as arr_0, arr_1 and so on.")
+@click.option("--check", is_flag=True, help="Compare the results with the interpreter's.")
+@_backend
+@click.option("--devices", type=click.IntRange(min=1), default=1, metavar="N", help="How many devices to run on.")
+def run(job: Job, inputs: list[str], seed: int, output: str | None, check: bool, devices: int) -> None:
+    """Compile FILE, run it once and print its results."""
+    if devices > 1:
+        raise UnsupportedError(f"this version runs on 1 device, not on {devices}", remedy="leave out --devices")
+    with values.replacing(output, keep=job.file) if output else contextlib.nullcontext() as saved:
+        executable = job.compile()
+        arguments = values.arguments(job.module, inputs, seed)
+        # The interpreter goes first, since the program may overwrite donated arguments.
+        expected = values.flatten(job.oracle()(*arguments)) if check else None
+        results = values.flatten(executable(*arguments))
+        click.echo(values.describe(results), nl=False)
+        if expected is not None:
+            values.require_agreement(results, expected, "the interpreter")
+            click.echo("check: the results agree with the interpreter's")
+        if saved:
+            values.save(saved, results)
+
+
+@_command("opt")
+def opt(job: Job) -> None:
+    """Run the named passes on FILE, and no others, and print the module."""
+    verify(job.module)
+    pipeline = passes.Pipeline("opt", job.options["passes"], checkers=[verify])
+    pipeline.run_on_group(passes.ModuleGroup(job.module.name, [job.module]), Options.resolve(**job.options))
+    click.echo(str(job.module), nl=False)
+
+
+@_command("compile")
+@click.option("--emit", type=click.Choice([*compiler.STAGES, "ptx"]), default="hlo", help="[default: hlo]")
+@_backend
+def compile_(job: Job, emit: str) -> None:
+    """Compile FILE and print one stage of the result."""
+    click.echo(compiler.emit(job.module, emit, **job.options).rstrip("\n"))
+
+
+@_command("bench")
+@click.option("--against", type=click.Choice(["xla"]), help="Time XLA:CPU too. Needs JAX.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, help="How long to time each side. [default: 1]")
+@_inputs
+@_seed
+@_backend
+def bench(job: Job, against: str | None, seconds: float, inputs: list[str], seed: int) -> None:
+    """Time the compile of FILE, and its calls."""
+    xla = timing.load_xla() if against else None
+    tw.compile(timing.WARM_UP, job.options.get("backend"))
+    start = time.perf_counter()
+    executable = job.compile()
+    compile_time = time.perf_counter() - start
+    arguments = values.arguments(job.module, inputs, seed)
+    ours = timing.Contender("thunkwright", compile_time, lambda: executable(*arguments), executable.temp_bytes)
+    contenders = [ours, xla(job.text, job.module, values.flatten(tuple(arguments)))] if xla else [ours]
+    click.echo(timing.race(contenders, seconds))

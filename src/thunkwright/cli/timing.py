@@ -1,0 +1,60 @@
+"""Timing for `thunkwright bench`."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from thunkwright.errors import Error
+
+# Compiled first, so that no side's start-up counts as compile time.
+WARM_UP = "HloModule warm_up\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] add(x, x)\n}"
+_ROUNDS = 5
+
+
+class Contender(NamedTuple):
+    name: str
+    compile_time: float
+    call: Callable[[], Any]
+    temp_bytes: int
+
+
+def load_xla() -> Callable[..., Contender]:
+    try:
+        from thunkwright.cli.xla import contender  # it imports JAX, which is optional
+    except ImportError:
+        raise Error("--against xla needs JAX", cause="dependency", remedy="pip install 'thunkwright[jax]'") from None
+    return contender
+
+
+def race(contenders: Sequence[Contender], seconds: float) -> str:
+    """A table of median times. The sides take turns, so that a busy moment of the machine falls on each."""
+    samples: list[list[float]] = [[] for _ in contenders]
+    for contender in contenders:
+        contender.call()
+    for _ in range(_ROUNDS):
+        for contender, times in zip(contenders, samples, strict=True):
+            times.append(_median_call(contender.call, seconds / _ROUNDS))
+    runs = list(map(statistics.median, samples))
+    lines = [f"{'':12}{'compile':>12}{'run':>12}{'scratch bytes':>16}"]
+    for contender, run in zip(contenders, runs, strict=True):
+        times_shown = f"{_duration(contender.compile_time):>12}{_duration(run):>12}"
+        lines.append(f"{contender.name:12}{times_shown}{contender.temp_bytes:>16,}")
+    if len(contenders) == 2:
+        compile_ratio = contenders[1].compile_time / contenders[0].compile_time
+        lines.append(f"{'speed-up':12}{compile_ratio:>11.2f}x{runs[1] / runs[0]:>11.2f}x")
+    return "\n".join(lines)
+
+
+def _median_call(call: Callable[[], Any], seconds: float) -> float:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or not times:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.2f} {unit}"

@@ -1,0 +1,164 @@
+"""`jit`: JAX traces and lowers a function once for each signature, and we compile and run it."""
+
+import functools
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from thunkwright import compiler, text
+from thunkwright.errors import ArgumentError, UnsupportedError
+from thunkwright.jax import arrays, internals
+from thunkwright.options import Options
+
+Numbers = int | Iterable[int] | None
+Names = str | Iterable[str] | None
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: Numbers = None,
+    static_argnames: Names = None,
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    **options: Any,
+) -> Callable[..., Any]:
+    """Like `jax.jit`, but thunkwright compiles and runs the function. `options` are those of `thunkwright.compile`.
+
+    Under another transformation, such as `jax.grad` or `jax.vmap`, the function is traced as part of that one.
+    """
+    roles = {
+        "static_argnums": _as_tuple(static_argnums),
+        "static_argnames": _as_tuple(static_argnames),
+        "donate_argnums": _as_tuple(donate_argnums),
+        "donate_argnames": _as_tuple(donate_argnames),
+    }
+    if fun is None:
+        return functools.partial(jit, **roles, **options)
+    if Options.resolve(**options).donate:
+        raise ArgumentError("jit does not take the option donate", remedy="use donate_argnums")
+    traceable = jax.jit(fun, keep_unused=True, **roles)
+    numbers, names = _static_parameters(fun, roles["static_argnums"], roles["static_argnames"])
+    programs: dict[Any, _Program] = {}
+    compiling = threading.RLock()
+    flatten = jax.tree_util.default_registry.flatten
+
+    @functools.wraps(fun)
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        if not internals.is_eager() or jax.config.jax_disable_jit:
+            return traceable(*args, **kwargs)
+        static, dynamic = _split(args, kwargs, numbers, names) if numbers or names else ((), (args, kwargs))
+        leaves, tree = flatten(dynamic)
+        types = [leaf.aval if type(leaf) is internals.ArrayImpl else _type_of(leaf) for leaf in leaves]
+        signature = (tree, static, internals.trace_context(), *types)
+        if (program := programs.get(signature)) is None:
+            # The same types may come as JAX arrays, NumPy arrays or wider NumPy arrays, which share one program.
+            traced = traceable.trace(*args, **kwargs)
+            canonical = (*signature[:3], *map(jax.typeof, leaves))
+            with compiling:
+                if canonical not in programs:
+                    programs[canonical] = _Program(traced, leaves, options)
+            program = programs[signature] = programs[canonical]
+        return program.run(leaves)
+
+    return jitted
+
+
+def _as_tuple(value: Numbers | Names) -> Any:
+    return value if value is None else (value,) if isinstance(value, int | str) else tuple(value)
+
+
+def _static_parameters(
+    fun: Callable[..., Any], numbers: Sequence[int] | None, names: Sequence[str] | None
+) -> tuple[Sequence[int], Sequence[str]]:
+    """Where only numbers or only names are given, the signature supplies the others, as in `jax.jit`."""
+    if (numbers is None) == (names is None):
+        return numbers or (), names or ()
+    try:
+        parameters = inspect.signature(fun).parameters.values()
+    except (TypeError, ValueError):
+        return numbers or (), names or ()
+    either_way = {i: p.name for i, p in enumerate(parameters) if p.kind is p.POSITIONAL_OR_KEYWORD}
+    if numbers is not None:
+        return numbers, [name for i, name in either_way.items() if i in numbers]
+    return [i for i, name in either_way.items() if name in (names or ())], names or ()
+
+
+def _split(
+    args: Sequence[Any], kwargs: dict[str, Any], numbers: Sequence[int], names: Sequence[str]
+) -> tuple[tuple[Any, ...], tuple[Sequence[Any], dict[str, Any]]]:
+    """The static arguments as a key, and all arguments with None, which has no leaves, in their place."""
+    positional, named, static = list(args), dict(kwargs), list[Any]()
+    for number in numbers:
+        if -len(args) <= number < len(args):
+            static.append((number, type(args[number]), args[number]))
+            positional[number] = None
+    for name in names:
+        if name in kwargs:
+            static.append((name, type(kwargs[name]), kwargs[name]))
+            named[name] = None
+    for where, kind, value in static:
+        try:
+            hash(value)
+        except TypeError:
+            raise ValueError(f"static argument {where} must be hashable, and this {kind.__name__} is not") from None
+    return tuple(static), (positional, named)
+
+
+def _type_of(leaf: Any) -> Any:
+    """What a signature holds of an argument. `jax.typeof` is right for all, but slow."""
+    kind = type(leaf)
+    if kind is np.ndarray:
+        return leaf.shape, leaf.dtype
+    return kind if kind in (float, int, bool, complex) else jax.typeof(leaf)
+
+
+class _Program:
+    """A function, compiled for one signature."""
+
+    def __init__(self, traced: Any, leaves: Sequence[Any], options: dict[str, Any]) -> None:
+        lowered = traced.lower(lowering_platforms=("cpu",))
+        module = text.parse(lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True), f"<{traced.fun_name}>")
+        constants, results = internals.hoisted_constants(lowered), traced.jaxpr.out_avals
+        avals, parameters = [jax.typeof(value) for value in (*constants, *leaves)], module.entry.parameters
+        plain = all(isinstance(aval, jax.core.ShapedArray) for aval in (*avals, *results))
+        if not plain or len(avals) != len(parameters):
+            raise UnsupportedError(
+                f"{traced.fun_name} uses a mutable reference or an ordered effect",
+                remedy="take and return plain arrays, or use jax.jit for this function",
+            )
+        readers = [arrays.reader(aval, p.shape.dtype.numpy) for aval, p in zip(avals, parameters, strict=True)]
+        # Copied, since `jax.jit` does not see later writes to a closed-over NumPy array either.
+        self._constants = [np.array(read(value), order="C") for read, value in zip(readers, constants, strict=False)]
+        self._readers = readers[len(constants) :]
+        self._donated = _usable_donations(jax.tree.leaves(lowered.args_info), results)
+        self._writers = [arrays.writer(aval, may_be_donated=bool(self._donated)) for aval in results]
+        self._unflatten = lowered.out_tree.unflatten
+        options = options | {"donate": [len(constants) + position for position in self._donated]}
+        self._executable = compiler.compile(module, **options)
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        arguments = [read(leaf) for read, leaf in zip(self._readers, leaves, strict=True)]
+        for position in self._donated:
+            arrays.take(leaves[position], arguments, position)
+        results = self._executable(*self._constants, *arguments)
+        if type(results) is not tuple:
+            results = (results,)
+        return self._unflatten([write(result) for write, result in zip(self._writers, results, strict=True)])
+
+
+def _usable_donations(arguments: Sequence[Any], results: Sequence[Any]) -> list[int]:
+    """The positions of the donated arguments for which there is a result of the same shape and type."""
+    wanted = Counter((aval.shape, aval.dtype) for aval in results)
+    usable = []
+    for position, argument in enumerate(arguments):
+        if argument.donated and wanted[argument.shape, argument.dtype]:
+            wanted[argument.shape, argument.dtype] -= 1
+            usable.append(position)
+    return usable
