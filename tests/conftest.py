@@ -13,3 +13,7 @@ def cache_folder(tmp_path, monkeypatch):
     """Turns the disk cache on, in a folder of its own that does not exist yet."""
     monkeypatch.setenv("THUNKWRIGHT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update", action="store_true", help="rewrite the expected half of each file test")

@@ -58,16 +58,18 @@ class RunState:
 
     @staticmethod
     def of(module: Module) -> "RunState":
-        return RunState(changed_last_iteration=set(module.computations()))
+        return RunState(changed_last_iteration=set(module.computations()), known=set(module.computations()))
 
     def is_stale(self, computation: Computation) -> bool:
         recent = computation in self.changed_last_iteration or computation in self.changed_this_iteration
         return recent or computation not in self.known
 
-    def next_iteration(self) -> None:
+    def next_iteration(self, module: Module) -> None:
+        if self.changed_this_iteration:  # a computation that is new counts as changed
+            self.changed_this_iteration.update(c for c in module.computations() if c not in self.known)
         self.iteration += 1
         self.changed |= self.changed_this_iteration
-        self.known |= self.changed_last_iteration
+        self.known |= self.changed_this_iteration
         self.changed_last_iteration, self.changed_this_iteration = self.changed_this_iteration, set()
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from thunkwright.errors import Error, PassError
@@ -135,32 +135,42 @@ class Fixpoint(Pass):
         return self.inner.children
 
     def apply(self, module: Module, context: Context) -> bool:
-        return self.apply_to_changed(module, context, RunState.of(module))
+        return self.apply_to_changed(module, context, RunState())
 
     def apply_to_changed(self, module: Module, context: Context, state: RunState) -> bool:
-        if self.children is not None:
-            context, _ = _with_selector(context, self, module)
-        computations = module.computations()
-        own = RunState(changed_last_iteration=set(filter(state.is_stale, computations)), known=set(computations))
-        seen: list[int] = []
-        while own.changed_last_iteration:
-            if own.iteration == self.limit:
-                problem = f"{self.name} still changes {module.name} after {self.limit} iterations"
-                if context.options.fail_at_iteration_limit:
-                    raise PassError(problem, remedy="raise its limit, or find the passes that undo each other")
-                warnings.warn(problem, stacklevel=2)
+        own = RunState.of(module)
+        own.changed_last_iteration = set(filter(state.is_stale, own.known))
+        for inner in self._iterations([module], context):
+            self.inner.apply_to_changed(module, inner, own)
+            own.next_iteration(module)
+            if not own.changed_last_iteration:
                 break
-            if context.options.detect_cycles:
-                seen.append(fingerprint(module))
-                if seen.count(seen[-1]) == 2:
-                    warnings.warn(f"{self.name} has brought {module.name} back to an earlier state", stacklevel=2)
-            self.inner.apply_to_changed(module, context, own)
-            if own.changed_this_iteration:  # a computation that is new needs a visit too
-                own.changed_this_iteration.update(c for c in module.computations() if c not in own.known)
-                own.known |= own.changed_this_iteration
-            own.next_iteration()
         state.changed_this_iteration |= own.changed
         return bool(own.changed)
+
+    def apply_to_group(self, group: ModuleGroup, context: Context) -> bool:
+        changed = False
+        for inner in self._iterations(group.modules, context) if group.modules else ():
+            if not self.inner.apply_to_group(group, inner):
+                break
+            changed = True
+        return changed
+
+    def _iterations(self, modules: Sequence[Module], context: Context) -> Iterator[Context]:
+        """Yields once per iteration that the limit allows, and complains if asked for another."""
+        if self.children is not None:
+            context, _ = _with_selector(context, self, modules[0])
+        seen: list[list[int]] = []
+        for _ in range(self.limit):
+            if context.options.detect_cycles:
+                seen.append(list(map(fingerprint, modules)))
+                if seen.count(seen[-1]) == 2:
+                    warnings.warn(f"{self.name} has brought {modules[0].name} back to an earlier state", stacklevel=2)
+            yield context
+        problem = f"{self.name} still changes {modules[0].name} after {self.limit} iterations"
+        if context.options.fail_at_iteration_limit:
+            raise PassError(problem, remedy="raise its limit, or find the passes that undo each other")
+        warnings.warn(problem, stacklevel=2)
 
 
 def _with_selector(context: Context, root: Pass, module: Module) -> tuple[Context, Selector]:

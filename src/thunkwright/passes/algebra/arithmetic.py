@@ -100,9 +100,8 @@ def fold_select(b: Builder, instr: Instr) -> Instr | None:
         return if_true
     if isinstance(which.op, ops.Not):
         return b.add(instr.op, which.operands[0], if_false, if_true)
-    if instr.shape.dtype is dtypes.PRED and which.shape.dims == instr.shape.dims:
-        is_itself = (uniform(if_true), uniform(if_false)) == (True, False)
-        return which if is_itself else None
+    if which.shape.compatible(instr.shape) and uniform(if_true) == 1 and uniform(if_false) == 0:
+        return which
     return None
 
 

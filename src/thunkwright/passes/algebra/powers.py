@@ -27,8 +27,7 @@ def _float_power(b: Builder, x: Instr, exponent: float) -> Instr:
     whole, half = divmod(abs(exponent), 1)
     if half:  # unlike a square root, such a power takes -0 as 0 and -inf as inf
         is_lowest = b.add(ops.Compare("EQ"), x, b.full(x.shape, -math.inf))
-        is_zero = b.add(ops.Compare("EQ"), x, b.full(x.shape, 0))
-        x = b.add(ops.Select(), b.add(ops.Or(), is_lowest, is_zero), b.add(ops.Abs(), x), x)
+        x = b.add(ops.Select(), is_lowest, b.full(x.shape, math.inf), b.add(ops.Add(), x, b.full(x.shape, 0)))
     if not whole:
         return b.add(ops.Sqrt() if exponent > 0 else ops.Rsqrt(), x)
     if exponent < 0:  # dividing first, no step overflows or underflows unless the result does
