@@ -2,16 +2,16 @@
 
 from thunkwright.expand import composite, linalg, random
 from thunkwright.expand.constants import FillElidedConstants
-from thunkwright.expand.dynamic import pad_dynamic_shapes, pin_result_shape
+from thunkwright.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
 from thunkwright.expand.layouts import drop_layouts, expand_bitcasts
 from thunkwright.expand.library import expand_library_calls
 from thunkwright.expand.newer_ops import expand_newer_ops
 from thunkwright.expand.one_device import expand_device_ops, expand_fusions
 from thunkwright.expand.regions import expand_regions
 from thunkwright.expand.special import expand_special_functions
-from thunkwright.ir import ops
+from thunkwright.ir import Module, ops
 from thunkwright.options import Options
-from thunkwright.passes import PassLike, Rules, inline_calls
+from thunkwright.passes import Context, PassLike, Pipeline, Rules, inline_calls, register
 
 __all__ = ["for_interpreter", "for_native"]
 
@@ -27,23 +27,48 @@ expand_composite_ops.rule(ops.Cholesky)(linalg.expand_cholesky)
 expand_composite_ops.rule(ops.TriangularSolve)(linalg.expand_triangular_solve)
 
 
+_UNUSUAL_OPS = frozenset((
+    ops.Bitcast, ops.CustomCall, ops.DynamicReshape, ops.ElidedConstant, ops.Fusion, ops.GetDimensionSize, ops.Rng,
+    ops.SetDimensionSize, ops.Uninterpreted,
+))  # fmt: skip
+
+
+class _IfUnusual(Pipeline):
+    """Passes that have no work in most modules, which one look then spares them all."""
+
+    def apply(self, module: Module, context: Context) -> bool:
+        usual = _UNUSUAL_OPS.isdisjoint(type(instr.op) for instr in module.instructions())
+        if usual and not any(is_dynamic(x.shape) for x in (module.entry.root, *module.entry.parameters)):
+            return False
+        return super().apply(module, context)
+
+
 def for_interpreter(options: Options) -> list[PassLike]:
     """What every backend needs. It leaves a static, row-major module for one device, with no calls."""
-    return [
+    unusual: list[PassLike] = [
         FillElidedConstants(options.random_constants),
         pin_result_shape,
         expand_bitcasts,  # while every operand still has its layout
         expand_device_ops,
         expand_library_calls,
-        drop_layouts,
-        expand_fusions,
         expand_special_functions,
-        inline_calls,
+        expand_fusions,
+        drop_layouts,
+        inline_calls,  # so that sizes need not be followed through calls
         pad_dynamic_shapes,
         expand_rng,
     ]
+    return [_IfUnusual("expand_unusual_ops", unusual), drop_layouts, inline_calls]
 
 
 def for_native(options: Options) -> list[PassLike]:
     """Also expands the ops that only the interpreter has rules for."""
     return [*for_interpreter(options), expand_newer_ops, expand_composite_ops, expand_regions]
+
+
+for _pass in (
+    FillElidedConstants, expand_bitcasts, expand_device_ops, expand_library_calls, expand_special_functions,
+    expand_fusions, drop_layouts, pad_dynamic_shapes, expand_rng, expand_newer_ops, expand_composite_ops,
+    expand_regions,
+):  # fmt: skip
+    register(_pass)
