@@ -88,7 +88,7 @@ def test_every_type(dtype):
 def test_lengths(dtype, cpu):
     for length in [0, 1, 2, 3, 7, 16, 17, 33, 65, 129, 1000]:
         check_sort(by_keys(), [awkward(dtype, (19, length), length)], target_for(cpu))
-    for length, k in [(1, 1), (5, 0), (8, 2), (64, 64), (65, 3), (200, 100), (5001, 40)]:
+    for length, k in [(1, 1), (5, 0), (8, 2), (64, 64), (65, 3), (200, 100), (5001, 40), (5001, 70), (700, 300)]:
         check_top_k(awkward(dtype, (3, length), length), k, True, target_for(cpu))
 
 

@@ -117,16 +117,15 @@ class _Plan:
         is_real = self.kind in ("RFFT", "IRFFT")
         n = length // 2 if is_real else length
         source_stride, result_stride = 2 * (n + (self.kind == "IRFFT")), 2 * (n + (self.kind == "RFFT"))
-        scale = 1 / n if self.kind == "IFFT" else 1.0
         if n <= (_SHORT_ROW_IN_BATCH if 2 * rows > self.lanes else _SHORT_ROW):
-            group, tile_length, middle = self.lanes, n, 0
-            steps = [self._short_rows(n, result_stride, scale)]
+            group, tile_length, middle = self.lanes, n + 1, 0
+            steps = [self._short_rows(n, source_stride, result_stride)]
         else:
             height, width = self._as_matrix(n)
             group, tile_length, middle = 1, max(height, width), ceil_div(height, self.lanes) * width * self.entry
-            steps = [self._first_columns(height, width), self._second_columns(height, width, scale)]
-        if is_real:
-            steps.insert(0 if self.inverse else len(steps), self._mirror(n, source_stride, result_stride))
+            steps = [self._first_columns(height, width), self._second_columns(height, width)]
+            if is_real:
+                steps.insert(0 if self.inverse else len(steps), self._mirror(n))
         groups, nanoseconds = ceil_div(rows, group), rows * self._nanoseconds(n)
         in_pieces = group == 1 and pieces_per_row(self.target, rows, self._nanoseconds(n) / len(steps)) > 1
         middle_at = self.workspace_bytes // self.real.size
@@ -181,21 +180,29 @@ class _Plan:
 
     # Steps
 
-    def _complex_input(self, place: _Place) -> Pointer:
-        return place.result if self.kind == "IRFFT" else place.source
+    def _short_rows(self, length: int, source_stride: int, result_stride: int) -> _Step:
+        lanes, last = self.lanes, length * self.entry
 
-    def _short_rows(self, length: int, result_stride: int, scale: float) -> _Step:
+        def mirror(tile: Pointer) -> None:
+            factors = self._roots(np.arange(length // 2 + 1), 2 * length) * (1j if self.inverse else -1j)
+            routines.mirror_tile(tile, length, tile.fn.table(factors), 0.5 / length if self.inverse else 0.5)
+            self._mirror_ends(tile, tile, length, lanes)
+
         def emit(place: _Place, _: Value) -> None:
-            fn, lanes, reals = place.rows.fn, self.lanes, 2 * length
-            with fn.loop(0, reals, lanes) as i:
-                source = self._complex_input(place) + i
-                routines.transpose(source, reals, place.rows, reals - i, place.tiles + i * lanes, lanes, lanes)
-            tile = self._transform(place.tiles, place.tiles + length * self.entry, length)
-            if scale != 1:
-                with fn.loop(0, reals * lanes, lanes) as i:
-                    tile[i] = (tile + i).load(lanes) * scale
-            with fn.loop(0, reals, lanes) as i:
-                left = reals - i
+            fn, tile = place.rows.fn, place.tiles
+            with fn.loop(0, source_stride, lanes) as i:
+                left = source_stride - i
+                routines.transpose(place.source + i, source_stride, place.rows, left, tile + i * lanes, lanes, lanes)
+            if self.kind == "IRFFT":
+                mirror(tile)
+            tile = self._transform(tile, tile + (last + self.entry), length)
+            if self.kind == "RFFT":
+                mirror(tile)
+            elif self.kind == "IFFT":
+                with fn.loop(0, last, lanes) as i:
+                    tile[i] = (tile + i).load(lanes) * (1 / length)
+            with fn.loop(0, result_stride, lanes) as i:
+                left = result_stride - i
                 routines.transpose(tile + i * lanes, lanes, left, place.rows, place.result + i, result_stride, left)
 
         return _Step(1, emit)
@@ -219,9 +226,8 @@ class _Plan:
 
         def emit(place: _Place, block: Value) -> None:
             fn, column = block.fn, block * lanes
-            routines.load_columns(
-                place.tiles, self._complex_input(place) + 2 * column, 2 * width, height, width - column
-            )
+            source = place.result if self.kind == "IRFFT" else place.source  # mirroring comes first
+            routines.load_columns(place.tiles, source + 2 * column, 2 * width, height, width - column)
             tile = self._transform(place.tiles, place.tiles + height * entry, height)
             by_lane = fn.table(self._as_tile(self._roots(np.outer(down, np.arange(lanes)), length)))
             routines.twiddle(tile, by_lane, block_roots(place, block), height)
@@ -233,7 +239,9 @@ class _Plan:
 
         return _Step(blocks, emit)
 
-    def _second_columns(self, height: int, width: int, scale: float) -> _Step:
+    def _second_columns(self, height: int, width: int) -> _Step:
+        scale = 1 / (height * width) if self.kind == "IFFT" else 1.0
+
         def emit(place: _Place, block: Value) -> None:
             tile = self._transform(place.middle + block * (width * self.entry), place.tiles, width)
             column = block * self.lanes
@@ -241,30 +249,33 @@ class _Plan:
 
         return _Step(ceil_div(height, self.lanes), emit)
 
-    def _mirror(self, half: int, source_stride: int, result_stride: int) -> _Step:
-        """Pairs frequency k with `half - k`. Frequency 0 and `half` are real, and share one complex number."""
+    def _mirror(self, half: int) -> _Step:
         pairs = half // 2
-        period = ceil_div(max(1, min(pairs, 256), math.isqrt(pairs)), self.lanes) * self.lanes
-        blocks = max(1, ceil_div(pairs, period))
+        period = ceil_div(max(min(pairs, 256), math.isqrt(pairs)), self.lanes) * self.lanes
+        blocks = ceil_div(pairs, period)
         fine = self._as_tile(self._roots(np.arange(period).reshape(-1, self.lanes), 2 * half))
         coarse = self._roots(1 + period * np.arange(blocks), 2 * half) * (1j if self.inverse else -1j)
         scale = 0.5 / half if self.inverse else 0.5
 
         def emit(place: _Place, block: Value) -> None:
             fn, done = block.fn, block * period
-            with fn.loop(0, place.rows) as row:
-                result = place.result + row * result_stride
-                source = place.source + row * source_stride if self.inverse else result
-                tables, count = (fn.table(fine), fn.table(coarse) + block), smaller(pairs - done, period)
-                routines.mirror(source, result, done + 1, half - 1 - done, count, *tables, scale)
-                with fn.when(block.eq(0)):
-                    a, b = source[0], source[2 * half if self.inverse else 1]
-                    if self.inverse:
-                        result[0], result[1] = (a + b) * scale, (a - b) * scale
-                    else:
-                        result[0], result[1], result[2 * half], result[2 * half + 1] = a + b, 0, a - b, 0
+            source = place.source if self.inverse else place.result
+            tables, count = (fn.table(fine), fn.table(coarse) + block), smaller(pairs - done, period)
+            routines.mirror(source, place.result, done + 1, half - 1 - done, count, *tables, scale)
+            with fn.when(block.eq(0)):
+                self._mirror_ends(source, place.result, half, 1)
 
         return _Step(blocks, emit)
+
+    def _mirror_ends(self, source: Pointer, result: Pointer, half: int, lanes: int) -> None:
+        """Frequencies 0 and `half` are real, and share the first number of the complex transform."""
+        last = 2 * half * lanes
+        a, b = source.load(lanes), (source + (last if self.inverse else lanes)).load(lanes)
+        if self.inverse:
+            result[0], result[lanes] = (a + b) * (0.5 / half), (a - b) * (0.5 / half)
+        else:
+            result[0], result[last] = a + b, a - b
+            result[lanes] = result[last + lanes] = a.fn.constant(self.real, 0, lanes)
 
     # Tiles
 

@@ -227,9 +227,22 @@ def mirror(
         front, back = first + i, last - (lanes - 1) - i
         back_mask = None if mask is None else mask.shuffle(backwards)
         a, b = (source + front).load(lanes, mask), (source + back).load(lanes, back_mask).shuffle(backwards)
-        (w, x), (y, z) = a.parts, b.parts
-        even = _scale(pair(w + y, x - z), scale)
-        odd = multiply(pair(w - y, x + z), multiply(_load(fine + 2 * i, lanes), factor))
-        (target + front).store(_add(even, odd), mask)
-        mirrored = pair(even.parts[0] - odd.parts[0], odd.parts[1] - even.parts[1])
-        (target + back).store(mirrored.shuffle(backwards), back_mask)
+        low, high = _mix(a, b, multiply(_load(fine + 2 * i, lanes), factor), scale)
+        (target + front).store(low, mask)
+        (target + back).store(high.shuffle(backwards), back_mask)
+
+
+@_routine
+def mirror_tile(fn: Function, lanes: int, tile: Pointer, half: Value, factors: Pointer, scale: Value) -> None:
+    """As `mirror`, for entries k and `half - k` of a tile, from k = 1 on."""
+    with fn.loop(1, (half >> 1) + 1) as k:
+        front, back = tile + k * (2 * lanes), tile + (half - k) * (2 * lanes)
+        low, high = _mix(_load(front, lanes), _load(back, lanes), _scale(factors[k], scale), scale)
+        _store(front, low)
+        _store(back, high)
+
+
+def _mix(a: Value, b: Value, factor: Value, scale: Value) -> tuple[Value, Value]:
+    (w, x), (y, z) = a.parts, b.parts
+    even, odd = _scale(pair(w + y, x - z), scale), multiply(pair(w - y, x + z), factor)
+    return _add(even, odd), pair(even.parts[0] - odd.parts[0], odd.parts[1] - even.parts[1])

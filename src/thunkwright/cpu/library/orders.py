@@ -120,6 +120,10 @@ class Encoding(NamedTuple):
         return S64 if self.dtype.size == 8 else S32
 
     @property
+    def keeps_size(self) -> bool:
+        return self.dtype.size == self.word.size
+
+    @property
     def storage(self) -> DType:
         """The integer type as which elements are loaded and stored."""
         is_signed = self.dtype.kind in ("signed", "float")

@@ -10,6 +10,7 @@ import numpy as np
 from thunkwright.cpu.library.fft import MAX_COLUMN, radices
 from thunkwright.cpu.library.orders import Encoding, Key, find_keys
 from thunkwright.cpu.library.sort import own_key
+from thunkwright.cpu.library.top_k import MAX_WIDE_K
 from thunkwright.ir import Builder, Computation, Instr, Shape, dtypes, ops
 from thunkwright.ir.builder import define
 from thunkwright.ir.dtypes import F8E8M0FNU, F32, PRED, S32, S64, U32, U64
@@ -85,6 +86,16 @@ def sort_by_keys(b: Builder, root: Instr) -> Instr | None:
 
 
 @prepare.rule(ops.TopK)
+def sort_for_large_k(b: Builder, root: Instr) -> Instr | None:
+    assert isinstance(root.op, ops.TopK)
+    x, k = root.operands[0], root.op.k
+    if k <= MAX_WIDE_K or (x.shape.dtype.size < 8 and 4 * k < x.shape.dims[-1]):
+        return None
+    indices = b.slice(_sorting_order(b, [Key(x, root.op.largest, total_order=True)]), x.shape.rank - 1, 0, k)
+    return b.pack([_take(b, x, indices), indices])
+
+
+@prepare.rule(ops.TopK)
 def widen_top_k(b: Builder, root: Instr) -> Instr | None:
     assert isinstance(root.op, ops.TopK)
     x = root.operands[0]
@@ -127,6 +138,7 @@ def _digits(b: Builder, key: Key) -> list[_Digit]:
         x = b.add(ops.Select(), _with(b, ops.Compare("EQ"), x, ~highest), b.full(x.shape, 0), x)
         x = b.add(ops.Select(), is_nan, b.full(x.shape, highest), x)
     elif x.shape.dtype.is_float:
+        x = b.convert(x, F32) if x.shape.dtype.bits == 6 else x  # no integer type is as wide
         x = _bitcast(b, x, (dtypes.unsigned if x.shape.dtype is F8E8M0FNU else dtypes.signed)(x.shape.dtype.bits))
     is_signed, bits = x.shape.dtype.kind == "signed", 1 if x.shape.dtype is PRED else x.shape.dtype.bits
     signed, unsigned = (S64, U64) if bits == 64 else (S32, U32)
@@ -152,7 +164,8 @@ def _sorting_order(b: Builder, keys: Sequence[Key]) -> Instr:
         taken = [digits.pop()]
         while digits and position_bits + sum(digit.bits for digit in (*taken, digits[-1])) <= 64:
             taken.append(digits.pop())
-        word = U32 if position_bits + sum(digit.bits for digit in taken) <= 32 else U64
+        total_bits = position_bits + sum(digit.bits for digit in taken)
+        word = {32: U32, 64: U64}.get(total_bits, S32 if total_bits < 32 else S64)  # signed words need no decoding
         words, shift = b.convert(b.iota(order.shape, shape.rank - 1), word), position_bits
         for value, bits in taken:
             words = b.add(ops.Or(), words, _with(b, ops.ShiftLeft(), b.convert(_take(b, value, order), word), shift))

@@ -1,22 +1,24 @@
 """Sorting one array by its own values. `prepare` reduces every order by keys to this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, any_lane, select
 from thunkwright.cpu.library.merge_sort import merge_sort
 from thunkwright.cpu.library.orders import Encoding, Key, find_keys
-from thunkwright.cpu.library.quicksort import sort_words, word_range
+from thunkwright.cpu.library.quicksort import sort_words
 from thunkwright.cpu.library.support import (
+    ceil_div,
     count_lanes,
     each_vector,
     first_lanes,
     pieces_per_row,
     share,
+    smaller,
     split,
     task_count,
+    word_range,
 )
 from thunkwright.ir import ops
 from thunkwright.ir.dtypes import PRED
@@ -26,6 +28,7 @@ from thunkwright.target import Target
 _NANOSECONDS_PER_ELEMENT = 2
 _MAX_PIECES = 32  # every piece reads the whole row, so more would not help
 _SAMPLES = 1024
+_GROUP_ELEMENTS = 1024
 
 
 def own_key(instr: Instr, keys: list[Key] | None) -> Key | None:
@@ -45,54 +48,74 @@ def implement_sort(instr: Instr, target: Target) -> Implementation:
     length = shape.dims[-1]
     rows = shape.size // length
     encoding = Encoding(shape.dtype, key.descending)
-    word, lanes = encoding.word, target.vector_bytes // encoding.word.size
     has_ties = shape.dtype.is_float and not key.total_order
     pieces = min(_MAX_PIECES, pieces_per_row(target, rows, length * _NANOSECONDS_PER_ELEMENT))
-    tasks = rows * pieces if pieces > 1 else task_count(target, rows, shape.size * _NANOSECONDS_PER_ELEMENT)
-    buffers = 1 if shape.dtype.size == word.size else 2  # where words fit in the result, it is the second buffer
-    room = length + pieces * lanes  # each piece has a vector of slack
+    if pieces > 1:
+        return _sort_in_pieces(rows, length, pieces, encoding, has_ties, target)
+    return _sort_rows(rows, length, encoding, has_ties, target)
+
+
+def _sort_rows(rows: int, length: int, encoding: Encoding, has_ties: bool, target: Target) -> Implementation:
+    """Short rows are encoded and decoded several at a time, which fills the vectors."""
+    group = max(1, min(rows, _GROUP_ELEMENTS // length))
+    groups = ceil_div(rows, group)
+    tasks = task_count(target, groups, rows * length * _NANOSECONDS_PER_ELEMENT)
 
     def body(frame: Frame) -> None:
         fn = frame.fn
-        with share(frame, rows * pieces, tasks) as item:
-            number, piece = item / pieces, item % pieces
-            row = _Row(frame.argument(0, encoding.storage) + number * length, length, encoding, has_ties, lanes)
-            result = frame.argument(1, encoding.storage) + number * length
-            count: int | Value = length
-            if pieces == 1:
-                words = frame.local(word, buffers * room)
-                low, high = (fn.constant(word, bound) for bound in word_range(word))
-                row.copy(words)
-            else:
-                low, high = row.bounds(frame.local(word, 2 * _SAMPLES), piece, pieces)
-                start = row.count(lambda keys: keys < low)
-                words = frame.argument(2, word) + (number * (buffers * room) + start + piece * lanes)
-                result += start
-                count = row.collect(words, lambda keys: (keys >= low) & (keys <= high))
-            ordered = result.cast(word) if buffers == 1 else words + room
-            sort_words(words, ordered, ordered, count, count)
+        with share(frame, groups, tasks) as number:
+            first = number * (group * length)
+            size = smaller(rows * length - first, group * length) if rows % group else group * length
+            elements, result = (frame.argument(n, encoding.storage) + first for n in range(2))
+            words = frame.local(encoding.word, group * length)
+            ordered = result.cast(encoding.word) if encoding.keeps_size else frame.local(encoding.word, group * length)
+            passes = _Passes(elements, size, encoding, has_ties)
+            passes.copy(words)
+            with fn.loop(0, size, length) as row:
+                sort_words(words + row, ordered + row, ordered + row, length, length)
             if has_ties:
-                row.restore_ties(ordered, low, high)
-            if buffers == 2 or shape.dtype is not word or key.descending:
-                for i, mask in each_vector(fn, count, lanes):
-                    encoding.store(result + i, (ordered + i).load(lanes, mask), mask)
+                with fn.when(passes.merged_ties(), rare=True), fn.loop(0, size, length) as row:
+                    bounds = (fn.constant(encoding.word, bound) for bound in word_range(encoding.word))
+                    _Passes(elements + row, length, encoding, has_ties).restore_ties(ordered + row, *bounds)
+            passes.decode(ordered, result, size)
 
-    return Implementation([Kernel("sort", body, tasks)], rows * buffers * room * word.size if pieces > 1 else 0)
+    return Implementation([Kernel("sort", body, tasks)])
 
 
-@dataclass
-class _Row:
-    """Passes over one row of the operand. An element's key is its word, but elements that tie have the same key."""
+def _sort_in_pieces(
+    rows: int, length: int, pieces: int, encoding: Encoding, has_ties: bool, target: Target
+) -> Implementation:
+    """Each task picks a range of keys out of the whole row and sorts those, so no task waits for another."""
+    word, slack = encoding.word, target.vector_bytes // encoding.word.size
+    room = length + pieces * slack
+    stride = room if encoding.keeps_size else 2 * room
 
-    elements: Pointer
-    length: int
-    encoding: Encoding
-    has_ties: bool
-    lanes: int
+    def body(frame: Frame) -> None:
+        row, piece = frame.task / pieces, frame.task % pieces
+        passes = _Passes(frame.argument(0, encoding.storage) + row * length, length, encoding, has_ties)
+        low, high = passes.bounds(frame.local(word, 2 * _SAMPLES), piece, pieces)
+        start = passes.count(lambda keys: keys < low)
+        words = frame.argument(2, word) + (row * stride + start + piece * slack)
+        result = frame.argument(1, encoding.storage) + (row * length + start)
+        count = passes.collect(words, lambda keys: (keys >= low) & (keys <= high))
+        ordered = result.cast(word) if encoding.keeps_size else words + room
+        sort_words(words, ordered, ordered, count, count)
+        if has_ties:
+            with frame.fn.when(passes.merged_ties(), rare=True):
+                passes.restore_ties(ordered, low, high)
+        passes.decode(ordered, result, count)
 
-    def __post_init__(self) -> None:
-        self.fn = self.elements.fn
-        self._changed = self.fn.variable(self.fn.constant(self.encoding.word, 0, self.lanes))
+    return Implementation([Kernel("sort_pieces", body, rows * pieces)], rows * stride * word.size)
+
+
+class _Passes:
+    """Loops over some elements. An element's key is its word, but floats that tie have the same key."""
+
+    def __init__(self, elements: Pointer, length: int | Value, encoding: Encoding, has_ties: bool) -> None:
+        self.fn = elements.fn
+        self.elements, self.length, self.encoding, self.has_ties = elements, length, encoding, has_ties
+        self.lanes = self.fn.target.vector_bytes // encoding.word.size
+        self._changed = self.fn.variable(self.fn.constant(encoding.word, 0, self.lanes))
 
     def _key(self, words: Value) -> Value:
         return self.encoding.merge_ties(words) if self.has_ties else words
@@ -104,14 +127,23 @@ class _Row:
             self._changed.set(self._changed.get() | (words ^ keys))
         return keys
 
+    def merged_ties(self) -> Value:
+        """Whether `copy` or `collect` met an element that its key does not give back."""
+        return any_lane(self._changed.get().ne(0))
+
     def copy(self, keys: Pointer) -> None:
         for i, mask in each_vector(self.fn, self.length, self.lanes):
-            (keys + i).store(self._noted_keys(i, mask))
+            (keys + i).store(self._noted_keys(i, mask), mask)
+
+    def decode(self, words: Pointer, result: Pointer, count: int | Value) -> None:
+        if self.encoding != (self.encoding.word, False):
+            for i, mask in each_vector(self.fn, count, self.lanes):
+                self.encoding.store(result + i, (words + i).load(self.lanes, mask), mask)
 
     def count(self, test: Callable[[Value], Value]) -> Value:
         total = self.fn.variable(self.fn.index(0))
         for i, mask in each_vector(self.fn, self.length, self.lanes):
-            passed = test(self._noted_keys(i, mask))
+            passed = test(self._key(self.encoding.load(self.elements + i, self.lanes, mask)))
             total.set(total.get() + count_lanes(passed if mask is None else passed & mask))
         return total.get()
 
@@ -119,7 +151,7 @@ class _Row:
         """Copy the keys that pass, and count them. This writes up to a vector beyond them."""
         total = self.fn.variable(self.fn.index(0))
         for i, mask in each_vector(self.fn, self.length, self.lanes):
-            keys = self._key(self.encoding.load(self.elements + i, self.lanes, mask))
+            keys = self._noted_keys(i, mask)
             passed = test(keys) if mask is None else test(keys) & mask
             (target + total.get()).store(split(keys, passed))
             total.set(total.get() + count_lanes(passed))
@@ -139,7 +171,7 @@ class _Row:
     def restore_ties(self, ordered: Pointer, low: Value, high: Value) -> None:
         """Put the row's own zeros and NaNs, in their first order, in the place of their keys."""
         fn, lanes = self.fn, self.lanes
-        with fn.when(any_lane(self._changed.get().ne(0)), rare=True), fn.loop(0, 2) as which:
+        with fn.loop(0, 2) as which:
             zero, nan = self.encoding.tied_words
             tied = select(which.eq(0), low.like(zero), nan)
             with fn.when((tied >= low) & (tied <= high)):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,7 @@ from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.kernel import MAX_TASKS, Frame
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Operand, Value, intrinsic, type_suffix
-from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import S32, S64, U8, U64
+from thunkwright.ir.dtypes import PRED, S32, S64, U8, U64, DType
 from thunkwright.target import Target
 
 _TASK_NANOSECONDS = 10_000  # less work than this is not worth waking a thread for
@@ -53,6 +53,10 @@ def invoke(fn: Function, routine: Routine, *arguments: Pointer | Operand) -> Non
     fn.call(fn.use(routine), None, *values)
 
 
+def word_range(word: DType) -> tuple[int, int]:
+    return -(1 << word.bits - 1), (1 << word.bits - 1) - 1
+
+
 def smaller(a: Value, b: Operand) -> Value:
     return intrinsic("smin", a, b)
 
@@ -76,7 +80,7 @@ def each_vector(fn: Function, count: int | Value, lanes: int) -> Iterator[tuple[
         with fn.when(count > whole):
             yield fn.index(whole), first_lanes(count - whole, lanes)
     elif count % lanes:
-        yield fn.index(whole), fn.vector(dtypes.PRED, [lane < count % lanes for lane in range(lanes)])
+        yield fn.index(whole), fn.vector(PRED, [lane < count % lanes for lane in range(lanes)])
 
 
 def mask_bits(mask: Value) -> Value:
@@ -97,18 +101,25 @@ def split(words: Value, mask: Value) -> Value:
         compress = f"llvm.experimental.vector.compress.{type_suffix(dtype, lanes)}"
         others = fn.call(compress, dtype, words, ~mask, words, lanes=lanes, pure=True)
         return fn.call(compress, dtype, words, mask, others.shuffle(range(lanes)[::-1]), lanes=lanes, pure=True)
-    unit, permute = {
-        64: (S64, "llvm.x86.avx512.permvar.di.512"),
-        32: (S32, "llvm.x86.avx2.permd"),
-        16: (U8, "llvm.aarch64.neon.tbl1.v16i8" if "neon" in fn.target.features else "llvm.x86.ssse3.pshuf.b.128"),
-    }[lanes * dtype.size]
-    units = words.bitcast(unit)
-    order = (fn.table(_split_orders(lanes, units.lanes)) + mask_bits(mask).to(S64) * units.lanes).load(units.lanes)
-    return fn.call(permute, unit, units, order.to(unit), lanes=units.lanes, pure=True).bitcast(dtype)
+    return permute(words, _split_orders(lanes), mask_bits(mask).to(S64))
 
 
 @functools.cache
-def _split_orders(lanes: int, units: int) -> NDArray[np.uint8]:
-    """For each mask, the permutation that `split` applies to a vector of `units` parts."""
-    chosen = np.arange(1 << lanes)[:, None] >> np.arange(units) // (units // lanes) & 1
-    return np.argsort(1 - chosen, axis=1, kind="stable").astype(np.uint8)
+def _split_orders(lanes: int) -> NDArray[Any]:
+    chosen = np.arange(1 << lanes)[:, None] >> np.arange(lanes) & 1
+    return np.argsort(1 - chosen, axis=1, kind="stable")
+
+
+def permute(words: Value, orders: NDArray[Any], which: Value) -> Value:
+    """A full vector of s32 or s64, shuffled by the row of `orders` that is chosen at run time."""
+    fn, size = words.fn, words.lanes * words.dtype.size
+    if size == 64:
+        unit, name = words.dtype, f"x86.avx512.permvar.{'si' if words.dtype is S32 else 'di'}.512"
+    elif size == 32:
+        unit, name = S32, "x86.avx2.permd"
+    else:
+        unit, name = U8, "aarch64.neon.tbl1.v16i8" if "neon" in fn.target.features else "x86.ssse3.pshuf.b.128"
+    units, per_word = words.bitcast(unit), words.dtype.size // unit.size
+    table = fn.table((orders[..., None] * per_word + np.arange(per_word)).astype(np.uint8))
+    order = (table + which * units.lanes).load(units.lanes).to(unit)
+    return fn.call(f"llvm.{name}", unit, units, order, lanes=units.lanes, pure=True).bitcast(words.dtype)

@@ -1,13 +1,24 @@
-"""Top-k: scan a row for what beats the k-th best so far, and now and then sort those candidates."""
+"""Top-k: scan a row for the few elements that beat the k-th best so far."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, any_lane, concatenate, select
 from thunkwright.cpu.library.orders import Encoding
-from thunkwright.cpu.library.quicksort import sort_words
-from thunkwright.cpu.library.support import each_vector, mask_bits, pieces_per_row, share, smaller, task_count
+from thunkwright.cpu.library.quicksort import MAX_SCALAR_SORT, sort_words
+from thunkwright.cpu.library.support import (
+    ceil_div,
+    each_vector,
+    larger,
+    mask_bits,
+    pieces_per_row,
+    share,
+    smaller,
+    task_count,
+    word_range,
+)
 from thunkwright.ir import ops
 from thunkwright.ir.dtypes import PRED, S32, S64, U32, U64
 from thunkwright.ir.graph import Instr
@@ -15,7 +26,15 @@ from thunkwright.target import Target
 
 _BLOCK_VECTORS = 4
 _MAX_BLOCK = 64
-_CHUNK_BLOCKS = 16
+_CHUNK = 1024  # how many elements to scan between looks at the number of candidates
+_MAX_INSERTION = 64
+MAX_WIDE_K = 256  # for 64-bit keys, which leave no room in a word for a position; `prepare` sorts beyond this
+
+
+class _Row(NamedTuple):
+    elements: Pointer
+    length: int | Value  # well above k, if it is only known at run time
+    index_of: Callable[[Value], Value]  # from a position to the index that is reported
 
 
 def implement_top_k(instr: Instr, target: Target) -> Implementation:
@@ -40,17 +59,17 @@ def implement_top_k(instr: Instr, target: Target) -> Implementation:
         start, stop = piece * length / pieces, (piece + 1) * length / pieces
         elements = frame.argument(0, storage) + (row * length + start)
         values, indices = (array + frame.task * k for array in workspace(frame))
-        _select(frame, encoding, elements, stop - start, k, values, indices, lambda i: (start + i).to(S32))
+        _select(frame, encoding, _Row(elements, stop - start, lambda i: (start + i).to(S32)), k, values, indices)
 
     def select_in_rows(frame: Frame) -> None:
         with share(frame, rows, tasks) as row:
             values, indices = frame.argument(1, storage) + row * k, frame.argument(2, S32) + row * k
             if pieces == 1:
                 elements = frame.argument(0, storage) + row * length
-                _select(frame, encoding, elements, length, k, values, indices, lambda i: i.to(S32))
+                _select(frame, encoding, _Row(elements, length, lambda i: i.to(S32)), k, values, indices)
             else:
                 elements, origins = (array + row * finalists for array in workspace(frame))
-                _select(frame, encoding, elements, finalists, k, values, indices, lambda i: origins[i])
+                _select(frame, encoding, _Row(elements, finalists, lambda i: origins[i]), k, values, indices)
 
     finish = Kernel("top_k", select_in_rows, tasks)
     if pieces == 1:
@@ -59,48 +78,85 @@ def implement_top_k(instr: Instr, target: Target) -> Implementation:
     return Implementation(kernels, rows * finalists * (S64.size + S32.size))
 
 
-def _select(
-    frame: Frame,
-    encoding: Encoding,
-    elements: Pointer,
-    length: int | Value,
-    k: int,
-    values: Pointer,
-    indices: Pointer,
-    index_of: Callable[[Value], Value],
-) -> None:
-    """Write the best k of `length` elements. A length that is only known at run time must be well above k."""
-    fn, lanes = frame.fn, frame.fn.target.vector_bytes // S64.size
-    limit = max(2 * k, _MAX_BLOCK)
-    head = min(length, limit) if isinstance(length, int) else limit
-    room = head + _CHUNK_BLOCKS * _MAX_BLOCK
-    candidates = _Packed(frame, k, room) if encoding.word is S32 else _Wide(frame, k, room)
+def _select(frame: Frame, encoding: Encoding, row: _Row, k: int, values: Pointer, indices: Pointer) -> None:
+    is_short = isinstance(row.length, int) and row.length <= _MAX_BLOCK
+    by_sorting = encoding.word is S32 and (is_short or k > _MAX_INSERTION)
+    best = (_select_by_sorting if by_sorting else _select_by_insertion)(frame, encoding, row, k)
+    with frame.fn.loop(0, k) as i:
+        at = best[i].to(U32).to(S64)
+        values[i], indices[i] = row.elements[at], row.index_of(at)
+
+
+def _select_by_insertion(frame: Frame, encoding: Encoding, row: _Row, k: int) -> Pointer:
+    """Keeps the best so far in order. An insertion moves whole vectors, with no branch."""
+    fn, word = frame.fn, encoding.word
+    lanes = fn.target.vector_bytes // word.size
+    room = ceil_div(k, lanes) * lanes
+    keys, positions = frame.local(word, room), frame.local(word, room)
+    lowest, highest = word_range(word)
+    with fn.loop(0, room, lanes) as i:
+        keys[i] = positions[i] = fn.constant(word, highest, lanes)
+
+    def insert(at: Value, is_filling: bool = False) -> None:
+        key, position = encoding.load(row.elements + at), at.to(word)
+        earlier = [fn.variable(fn.constant(word, lowest, lanes)) for _ in range(2)]
+        with fn.loop(0, room, lanes) as i:
+            here = [(array + i).load(lanes) for array in (keys, positions)]
+            before = [x.get().shuffle(range(lanes - 1, 2 * lanes - 1), y) for x, y in zip(earlier, here, strict=True)]
+            moves, follows = key < here[0], key < before[0]
+            if is_filling:  # an empty slot also gives way to the highest key
+                moves |= fn.vector(word, range(lanes)) >= (at - i).to(word)
+            keys[i] = select(moves, larger(before[0], key), here[0])
+            positions[i] = select(moves, select(follows, before[1], position), here[1])
+            for variable, value in zip(earlier, here, strict=True):
+                variable.set(value)
+
+    head = max(k, _BLOCK_VECTORS * lanes)
+    with fn.loop(0, min(head, row.length) if isinstance(row.length, int) else head) as at:
+        insert(at, is_filling=True)
+    if isinstance(row.length, Value) or row.length > head:
+        _scan(encoding, row.elements, fn.index(head), fn.index(row.length), lambda: keys[k - 1], insert)
+    return positions
+
+
+def _select_by_sorting(frame: Frame, encoding: Encoding, row: _Row, k: int) -> Pointer:
+    """Collects candidates, each a 32-bit key above its position, and sorts them whenever there are twice enough."""
+    fn, length = frame.fn, row.length
+    head = length if isinstance(length, int) and length <= 2 * k + _MAX_BLOCK else 2 * k
+    lanes = 1 if head <= MAX_SCALAR_SORT else fn.target.vector_bytes // S64.size
+    words, spare = frame.local(S64, head + _CHUNK), frame.local(S64, head + _CHUNK)
     for i, mask in each_vector(fn, head, lanes):
-        candidates.put(i, encoding.load(elements + i, lanes, mask), i + fn.vector(S64, range(lanes)))
-    count, position = fn.variable(fn.index(head)), fn.variable(fn.index(head))
-    with fn.repeat() as leave_if:
-        candidates.keep_best(count.get())
-        leave_if(position.get() >= length)
-        if not isinstance(length, int) or length > head:
+        words[i] = encoding.load(row.elements + i, lanes, mask).to(S64) << 32 | i + fn.vector(S64, range(lanes))
+    if isinstance(length, int) and length == head:
+        sort_words(words, spare, words, head, k)
+    else:
+        count, position = fn.variable(fn.index(head)), fn.variable(fn.index(head))
+
+        def add(at: Value) -> None:
+            words[count.get()] = encoding.load(row.elements + at).to(S64) << 32 | at
+            count.set(count.get() + 1)
+
+        with fn.repeat() as leave_if:
+            sort_words(words, spare, words, count.get(), k)
+            leave_if(position.get() >= length)
             count.set(k)
-            threshold = candidates.worst_key()
+            threshold = (words[k - 1] >> 32).to(S32)
             with fn.repeat() as sort_if:
-                start, stop = position.get(), smaller(position.get() + _CHUNK_BLOCKS * _MAX_BLOCK, length)
-
-                def add(at: Value) -> None:
-                    candidates.put(count.get(), encoding.load(elements + at), at)
-                    count.set(count.get() + 1)
-
-                _scan(encoding, elements, start, stop, threshold, add)
+                start = position.get()
+                stop = smaller(start + _CHUNK, length)
+                _scan(encoding, row.elements, start, stop, lambda: threshold, add)
                 position.set(stop)
-                sort_if((count.get() >= limit) | (stop >= length))
-    with fn.loop(0, k) as i:
-        at = candidates.position(i)
-        values[i], indices[i] = elements[at], index_of(at)
+                sort_if((count.get() >= head) | (stop >= length))
+    return words
 
 
 def _scan(
-    encoding: Encoding, elements: Pointer, start: Value, stop: Value, threshold: Value, add: Callable[[Value], None]
+    encoding: Encoding,
+    elements: Pointer,
+    start: Value,
+    stop: Value,
+    threshold: Callable[[], Value],
+    add: Callable[[Value], None],
 ) -> None:
     """Call `add` on each position whose word is below the threshold. At least a block lies before `start`."""
     fn, lanes = elements.fn, elements.fn.target.vector_bytes // encoding.word.size
@@ -108,67 +164,11 @@ def _scan(
     with fn.loop(start, stop, block) as first:
         at = smaller(first, stop - block)  # the last block overlaps the one before
         words = [encoding.load(elements + at + v * lanes, lanes) for v in range(_BLOCK_VECTORS)]
-        with fn.when(any_lane(smaller(smaller(*words[:2]), smaller(*words[2:])) < threshold), rare=True):
-            again = [encoding.load(elements + at + v * lanes, lanes) < threshold for v in range(_BLOCK_VECTORS)]
-            found = fn.variable(mask_bits(concatenate(again)) >> (first - at).to(U64))
+        with fn.when(any_lane(smaller(smaller(*words[:2]), smaller(*words[2:])) < threshold()), rare=True):
+            limit = threshold()
+            found = fn.variable(mask_bits(concatenate([word < limit for word in words])) >> (first - at).to(U64))
             with fn.repeat() as leave_if:
                 bits = found.get()
                 leave_if(bits.eq(0))
                 add(first + fn.call("llvm.cttz.i64", U64, bits, fn.constant(PRED, True)).to(S64))
                 found.set(bits & (bits - 1))
-
-
-class _Packed:
-    """Candidates with 32-bit keys. Each is one word: the key above the position."""
-
-    def __init__(self, frame: Frame, k: int, room: int) -> None:
-        self.k = k
-        self.words, self.spare = frame.local(S64, room), frame.local(S64, room)
-
-    def put(self, slot: Value, keys: Value, positions: Value) -> None:
-        self.words[slot] = keys.to(S64) << 32 | positions
-
-    def keep_best(self, count: Value) -> None:
-        """Leave the best k in the first slots, in order."""
-        sort_words(self.words, self.spare, self.words, count, self.k)
-
-    def worst_key(self) -> Value:
-        return (self.words[self.k - 1] >> 32).to(S32)
-
-    def position(self, slot: Value) -> Value:
-        return self.words[slot].to(U32).to(S64)
-
-
-class _Wide:
-    """Candidates with 64-bit keys. The keys are sorted alone, and each position then finds its key's place."""
-
-    def __init__(self, frame: Frame, k: int, room: int) -> None:
-        self.k = k
-        self.keys, self.positions, self.ordered, self.spare = (frame.local(S64, room) for _ in range(4))
-        self.taken = frame.local(S64, k)
-
-    def put(self, slot: Value, keys: Value, positions: Value) -> None:
-        self.keys[slot], self.positions[slot] = keys, positions
-
-    def keep_best(self, count: Value) -> None:
-        fn, k = count.fn, self.k
-        self.ordered.copy_from(self.keys, count)
-        sort_words(self.ordered, self.spare, self.ordered, count, k)
-        with fn.loop(0, k) as i:
-            self.taken[i] = i
-        with fn.loop(0, count) as i, fn.when((key := self.keys[i]) <= self.ordered[k - 1]):
-            first, size = fn.index(0), k
-            while size > 1:
-                first = select(self.ordered[first + (size // 2 - 1)] < key, first + size // 2, first)
-                size -= size // 2
-            slot = self.taken[first]
-            with fn.when(slot < k):
-                self.spare[slot], self.taken[first] = self.positions[i], slot + 1
-        self.keys.copy_from(self.ordered, k)
-        self.positions.copy_from(self.spare, k)
-
-    def worst_key(self) -> Value:
-        return self.keys[self.k - 1]
-
-    def position(self, slot: Value) -> Value:
-        return self.positions[slot]
