@@ -79,6 +79,15 @@ def test_a_collective_of_several_devices_is_refused(header, groups):
         expanded(f"HloModule m{header}\n" + ADD + entry("x = f32[3] parameter(0)", line))
 
 
+def test_a_pinned_buffer_is_its_array():
+    program = entry(
+        "x = f32[2,3,4] parameter(0)",
+        'pinned = b(f32[2,3,4]) custom-call(x), custom_call_target="Pin"',
+        'ROOT y = f32[2,3,4] custom-call(pinned), custom_call_target="Unpin"',
+    )
+    assert_same(run_expanded(program, X), X)
+
+
 def test_the_one_device_is_number_zero():
     assert run_expanded(entry("ROOT id = u32[] replica-id()")) == 0
 

@@ -3,7 +3,7 @@
 from thunkwright.expand import composite, linalg, random
 from thunkwright.expand.constants import FillElidedConstants
 from thunkwright.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
-from thunkwright.expand.layouts import drop_layouts, expand_bitcasts
+from thunkwright.expand.layouts import drop_buffer_types, drop_layouts, expand_bitcasts
 from thunkwright.expand.library import expand_library_calls
 from thunkwright.expand.newer_ops import expand_newer_ops
 from thunkwright.expand.one_device import expand_device_ops, expand_fusions
@@ -49,6 +49,7 @@ def for_interpreter(options: Options) -> list[PassLike]:
         FillElidedConstants(options.random_constants),
         pin_result_shape,
         expand_bitcasts,  # while every operand still has its layout
+        drop_buffer_types,
         expand_device_ops,
         expand_library_calls,
         expand_special_functions,

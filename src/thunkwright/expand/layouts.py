@@ -56,6 +56,20 @@ def drop_layouts(module: Module) -> bool:
     return changed
 
 
+def drop_buffer_types(module: Module) -> bool:
+    """A pinned buffer, `b(f32[2])`, becomes the array that it holds."""
+
+    def held(leaf: Shape) -> Shape:
+        return leaf.elements[0] if leaf.elements else leaf
+
+    changed = False
+    for instr in module.instructions():
+        if instr.shape.elements and (shape := instr.shape.map_leaves(held)) != instr.shape:
+            instr.parent.update(instr, shape=shape)
+            changed = True
+    return changed
+
+
 class _Tiling(NamedTuple):
     """One level of tiles: `dims` are merged and padded, then split, and the parts within a tile moved last."""
 
