@@ -1,5 +1,11 @@
 """Thunk programs built by hand, with no HLO behind them."""
 
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
 import numpy as np
 
 from thunkwright.codegen.kernel import Kernel
@@ -68,3 +74,19 @@ def elementwise(formula, inputs, output, tasks=1):
             result[i] = formula(*(source[i] for source in sources))
 
     return Launch(Kernel("elementwise", body, tasks), list(inputs), [output])
+
+
+def in_new_process(code, **environment):
+    """Run Python that can import these helpers. Returns the finished process."""
+    tests = str(Path(__file__).parents[1])
+    prelude = "import numpy as np\nfrom support.programs import *\nfrom thunkwright.thunks.tree import *\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code)]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([tests, *sys.path])} | environment
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
+
+
+def increment(count=8, tasks=1, **options):
+    """An executable for x + 1 on f32[count]."""
+    sketch = Sketch()
+    x, y = sketch.parameter(shape("f32", count)), sketch.buffer("result", shape("f32", count))
+    return sketch.load([elementwise(lambda a: a + 1, [x], y, tasks)], y, **options)

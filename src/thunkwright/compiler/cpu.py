@@ -1,24 +1,68 @@
 """The `cpu` backend: native code, from the disk cache where it can."""
 
-from thunkwright.compiler import lowering
+import functools
+from collections.abc import Sequence
+
+from thunkwright import cache
+from thunkwright.compiler.identity import cache_key
 from thunkwright.compiler.progress import Progress
-from thunkwright.compiler.request import Request
-from thunkwright.runtime import loader
+from thunkwright.compiler.request import Request, parameter_names
+from thunkwright.custom_calls.registry import is_registered
+from thunkwright.ir import Module, ops
+from thunkwright.options import Options
+from thunkwright.runtime import host, loader
 from thunkwright.runtime.executable import Executable
-from thunkwright.runtime.image import build_image
-from thunkwright.target import find_target
+from thunkwright.runtime.image import Image, build_image
+from thunkwright.target import Target, find_target
+from thunkwright.thunks.tree import Program, Sequential
 
 
 def compile(request: Request) -> Executable:
     options = request.options
     target = find_target(options.cpu, options.threads)
+    host.start(lambda: cache.code(cache.key_of(find_target(), ["runtime"]), host.build_code))
     with Progress() as progress:
-        module, program, names = lowering.lower(request, target, progress)
+        # A module is copied even on a hit, since the caller may edit it before asking for `.module`.
+        source = request.program if isinstance(request.program, str) else request.verified_module()
+        key = cache_key(source, options, target)
+        if key and (stored := cache.read_image(key)) and not any(map(is_registered, stored[1])):
+            return loader.load(stored[0], target, options, functools.partial(_explain, source, options, target))
+
+        module = request.verified_module() if isinstance(source, str) else source
+        names, custom_targets = parameter_names(module), _custom_targets(module) if key else []
+        program = _lower(module, options, target, progress)
         image = build_image(program, target, names, options.verify_passes, progress.started)
-    return loader.load(image, target, options, lambda: (module, program.root))
+        if key and _stands_alone(image, custom_targets):
+            cache.write_image(key, image, custom_targets)
+        return loader.load(image, target, options, lambda: (module, program.root))
 
 
 def emit(request: Request, stage: str) -> str:
+    from thunkwright.compiler.stages import stage_text  # as slow to import as the passes
+
     target = find_target(request.options.cpu, request.options.threads)
     with Progress() as progress:
-        return lowering.stage_text(lowering.lower(request, target, progress), target, stage)
+        module = request.verified_module()
+        return stage_text(module, _lower(module, request.options, target, progress), target, stage)
+
+
+def _lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
+    from thunkwright.compiler.stages import lower  # importing the passes takes longer than a hit in the cache
+
+    return lower(module, options, target, progress)
+
+
+def _explain(source: Module | str, options: Options, target: Target) -> tuple[Module, Sequential]:
+    with Progress() as progress:
+        module = Request(source, options).verified_module()
+        return module, _lower(module, options, target, progress).root
+
+
+def _custom_targets(module: Module) -> list[str]:
+    return sorted({x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)})
+
+
+def _stands_alone(image: Image, custom_targets: Sequence[str]) -> bool:
+    """Whether another process could run it: it calls no Python, and nothing that the user defined."""
+    ours = all(provider.startswith("thunkwright.") for provider in image.code.provided.values())
+    return ours and image.root is None and not any(map(is_registered, custom_targets))

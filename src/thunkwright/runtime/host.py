@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy._core import _multiarray_umath
+from numpy._core.multiarray import _ARRAY_API  # type: ignore[attr-defined]
 
 from thunkwright.codegen.function import Function
 from thunkwright.errors import UnsupportedError
@@ -48,7 +48,7 @@ def _numpy_symbols() -> dict[str, int]:
     pointer_in = _python_function(
         "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
     )
-    table = pointer_in(_multiarray_umath._ARRAY_API, None)
+    table = pointer_in(_ARRAY_API, None)
     return {name: table[position] for name, position in entry.NUMPY_API.items()}
 
 
@@ -109,6 +109,10 @@ class Host:
     @property
     def idle_bytes(self) -> int:
         return int(self._heap[blocks.Heap.words["idle"]])
+
+    @property
+    def limit_bytes(self) -> int:
+        return int(self._heap[blocks.Heap.words["limit"]])
 
     def reserve(self, owner: object, size: int) -> None:
         """While `owner` lives, let the pool keep enough for two calls of `size` bytes each."""

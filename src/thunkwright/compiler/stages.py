@@ -1,40 +1,31 @@
 """The stages of the `cpu` backend, from a module to thunks, and the text of each."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from thunkwright import expand
 from thunkwright.codegen.function import module_text
 from thunkwright.compiler.progress import Progress
-from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.cpu import backend
 from thunkwright.ir import Module
 from thunkwright.native import jit
+from thunkwright.options import Options
 from thunkwright.passes import Pipeline, standard
 from thunkwright.target import Target
 from thunkwright.thunks import passes as thunk_passes
 from thunkwright.thunks.tree import Launch, Program
 
 
-class Lowered(NamedTuple):
-    module: Module
-    program: Program
-    parameter_names: list[str]
-
-
-def lower(request: Request, target: Target, progress: Progress) -> Lowered:
-    module, options = request.verified_module(), request.options
-    names = parameter_names(module)
+def lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
+    """Run every pass on `module`, in place, and emit its thunks."""
     passes = [*expand.for_native(options), *standard.optimisations(options), *backend.passes(target, options)]
     Pipeline("cpu", passes, observer=progress).run(module, options)
     progress.started("emitting thunks")
     program = backend.emit(module, target, options)
     thunk_passes.standard(options)(program, thunk_passes.Context(options, target, module))
-    return Lowered(module, program, names)
+    return program
 
 
-def stage_text(lowered: Lowered, target: Target, stage: str) -> str:
-    module, program, _ = lowered
+def stage_text(module: Module, program: Program, target: Target, stage: str) -> str:
     if stage == "hlo":
         return str(module)
     if stage == "buffers":

@@ -1,0 +1,186 @@
+"""The disk cache of compiled code. Whatever goes wrong with it costs a recompile and nothing more.
+
+An entry is one file: a magic number with the format's version, a SHA-256 of its key and all that follows, the length
+of a JSON header, the header, and then raw blobs whose sizes the header lists.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+
+import thunkwright
+from thunkwright.ir import Shape, dtypes
+from thunkwright.native.linker import Code
+from thunkwright.runtime.core.driver import Command
+from thunkwright.runtime.image import Image
+from thunkwright.target import Target
+
+LIMIT_BYTES = 1 << 30
+LEAST_CHARGE = 128 << 10  # for an entry, however small, so that their number is bounded too
+
+_MAGIC = b"thunkwright cache 1\n"
+_SUFFIX = ".twc"
+_OUR_FILES = re.compile(r"[0-9a-f]{64}\w*\.twc")
+_TRIMS_PER_TURNOVER = 64
+_PLAIN_FIELDS = ("symbols", "kinds", "sizes", "parameters", "results", "parameter_names", "threads", "local_bytes")
+
+Blob = bytes | memoryview
+
+
+def folder() -> Path | None:
+    """None if the cache is off."""
+    chosen = os.environ.get("THUNKWRIGHT_CACHE")
+    if chosen:
+        return None if chosen.lower() == "off" else Path(os.path.expanduser(chosen))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "thunkwright")
+    return default if default.is_absolute() else None
+
+
+def _source_stamps(directory: str) -> Iterator[tuple[str, int, int]]:
+    for item in os.scandir(directory):
+        if item.name.endswith(".py"):
+            yield item.path, item.stat().st_size, item.stat().st_mtime_ns
+        elif item.is_dir() and item.name != "__pycache__":
+            yield from _source_stamps(item.path)
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    """It includes our source files, so that an edited checkout never runs code from before the edit."""
+    versions = thunkwright.__version__, llvmlite.__version__, np.__version__, sys.version
+    return repr((versions, sorted(_source_stamps(os.path.dirname(__file__)))))
+
+
+def key_of(target: Target, parts: Iterable[str | Blob]) -> str:
+    digest = hashlib.sha256()
+    machine = repr(vars(target) | {"features": sorted(target.features)})
+    for part in itertools.chain([_compiler_identity(), machine], parts):
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def _checksum(key: str, parts: Iterable[Blob]) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
+
+
+def read(key: str) -> tuple[Any, list[memoryview]] | None:
+    """The header and the blobs of an entry, if it is there and sound."""
+    if (home := folder()) is None:
+        return None
+    try:
+        with open(home / (key + _SUFFIX), "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:  # it holds code, so only we may have written it
+                return None
+            magic, checksum, rest = file.read(len(_MAGIC)), file.read(32), memoryview(file.read())
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())  # trimming spares what was used last
+    except OSError:
+        return None
+    if magic != _MAGIC or checksum != _checksum(key, [rest]):
+        return None
+    start = 8 + int.from_bytes(rest[:8], "little")
+    header, sizes = json.loads(bytes(rest[8:start]))
+    return header, [rest[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=start))]
+
+
+def write(key: str, header: Any, blobs: Sequence[Blob]) -> None:
+    text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
+    parts = [len(text).to_bytes(8, "little"), text, *blobs]
+    size = sum(map(len, parts))
+    if (home := folder()) is None or size > LIMIT_BYTES // 4:
+        return
+    with contextlib.suppress(OSError):
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(_SUFFIX, key, home)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines([_MAGIC, _checksum(key, parts), *parts])
+            os.replace(temporary, home / (key + _SUFFIX))
+        except BaseException:
+            os.unlink(temporary)
+            raise
+        # Listing the folder is slow, so the key draws lots, with odds in proportion to what this entry adds.
+        if int(key, 16) % LIMIT_BYTES < _TRIMS_PER_TURNOVER * max(size, LEAST_CHARGE):
+            _trim(home)
+
+
+def _trim(home: Path) -> None:
+    """Keep the most recently used entries, and leave room for what is written before the next trim."""
+    entries = []
+    for item in os.scandir(home):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            if _OUR_FILES.fullmatch(item.name):
+                entries.append((item.stat().st_mtime_ns, item.stat().st_size, item.path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += max(size, LEAST_CHARGE)
+        if total > LIMIT_BYTES * 3 // 4:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def code(key: str, build: Callable[[], Code]) -> Code:
+    """The stored code, or else what `build` gives, which is then stored."""
+    if entry := read(key):
+        return Code(list(map(bytes, entry[1])), entry[0])
+    built = build()
+    write(key, built.provided, built.objects)
+    return built
+
+
+def write_image(key: str, image: Image, custom_targets: Sequence[str]) -> None:
+    """Only for a program that needs no Python."""
+    header = {name: getattr(image, name) for name in _PLAIN_FIELDS} | {
+        "provided": image.code.provided,
+        "contents": list(image.contents),
+        "shapes": [_shape_to_json(shape) for shape in (image.result_shape, *image.parameter_shapes)],
+    }
+    contents = [array.data for array in image.contents.values()]
+    tables = [image.commands.tobytes(), image.slots.tobytes()]
+    write(key, [header, custom_targets], [*tables, *contents, *image.code.objects])
+
+
+def read_image(key: str) -> tuple[Image, list[str]] | None:
+    """With the targets of the custom calls that its module had."""
+    if (entry := read(key)) is None:
+        return None
+    (header, custom_targets), (commands, slots, *blobs) = entry
+    result_shape, *parameter_shapes = map(_shape_from_json, header["shapes"])
+    indices = header["contents"]
+    image = Image(
+        code=Code(list(map(bytes, blobs[len(indices) :])), header["provided"]),
+        commands=np.frombuffer(commands, np.int64).reshape(-1, len(Command.words)),
+        slots=np.frombuffer(slots, np.int64).reshape(-1, 2),
+        contents={index: np.frombuffer(blob, np.uint8) for index, blob in zip(indices, blobs, strict=False)},
+        parameter_shapes=parameter_shapes,
+        result_shape=result_shape,
+        **{name: header[name] for name in _PLAIN_FIELDS},
+    )
+    return image, custom_targets
+
+
+def _shape_to_json(shape: Shape) -> list[Any]:
+    return [shape.dtype.name, shape.dims, [_shape_to_json(element) for element in shape.elements]]
+
+
+def _shape_from_json(data: list[Any]) -> Shape:
+    name, dims, elements = data
+    return Shape(dtypes.BY_NAME[name], tuple(dims), elements=tuple(map(_shape_from_json, elements)))

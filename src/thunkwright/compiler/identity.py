@@ -1,0 +1,48 @@
+"""What decides a compile's output, for the key of the disk cache."""
+
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from thunkwright import cache
+from thunkwright.ir import Computation, Module, Shape, ops
+from thunkwright.options import Options
+from thunkwright.target import Target
+
+
+def cache_key(program: Module | str, options: Options, target: Target) -> str | None:
+    """None if the cache is off, or if the compile has to run: it writes dumps, or runs the user's code."""
+    passes = sys.modules.get("thunkwright.passes")  # if it is not loaded, no rule has been added to it
+    runs_users_code = options.passes or options.thunk_passes or (passes and passes.simplify.has_users_rules)
+    if cache.folder() is None or options.dump_to or runs_users_code:
+        return None
+    parts = ["text", program] if isinstance(program, str) else ["module", *_describe(program)]
+    return cache.key_of(target, [repr(options), *parts])
+
+
+def _describe(module: Module) -> Iterator[str | cache.Blob]:
+    """Unlike its text, this takes no time over large constants and keeps the payloads of NaNs."""
+    numbers = {computation: number for number, computation in enumerate(module.computations())}
+    shapes: dict[Shape, int] = {}
+    for computation in numbers:
+        places = {instr: place for place, instr in enumerate(computation.instructions)}
+        lines: list[object] = [computation.execution_thread, places[computation.root]]
+        for instr in places:
+            op = instr.op
+            if isinstance(op, ops.Constant):
+                yield op.literal.array.reshape(-1).view(np.uint8).data
+            inputs = [places[x] for x in instr.operands], [places[x] for x in instr.control_predecessors]
+            shape = shapes.setdefault(instr.shape, len(shapes))
+            lines.append((instr.name, _op_text(op, numbers), shape, inputs, list(instr.attributes.items())))
+        yield repr(lines)
+    yield repr((list(shapes), module.is_scheduled, module.attributes))
+
+
+def _op_text(op: ops.Op, numbers: dict[Computation, int]) -> str:
+    if isinstance(op, ops.Constant):
+        return op.opcode
+    if not op.callee_fields:
+        return f"{op.opcode} {op!r}"
+    others = {name: value for name, value in vars(op).items() if name not in op.callee_fields}
+    return f"{op.opcode} {others} {[numbers[callee] for callee in op.called]}"
