@@ -66,7 +66,7 @@ def binary_file(request, tmp_path):
     if request.param == "bytecode":
         data = jax.export.export(jitted)(x).mlir_module_serialized
     elif request.param == "dump proto":
-        data = bytes([0x0A, len(data) % 128 + 128, len(data) // 128]) + data
+        data = bytes([0x0A, len(data) % 128 + 128, len(data) // 128]) + data + b"\x1a\x00"  # and a buffer assignment
     (path := tmp_path / "program").write_bytes(data)
     return path
 

@@ -40,6 +40,7 @@ def test_the_fast_path_agrees_with_the_general_one(monkeypatch):
         lines += [
             f'a{i} = f32[2]{{0}} add(%x, %x), metadata={{op_name="{i}, metadata={{}}"}}, sharding={{replicated}}',
             f"b{i} = f32[2] add(a{i}, x), control-predecessors={{a0}}",
+            f"h{i} = f32[2] add(f32[2]{{0}} %a{i}, f32[2] x)",
             f"c{i} = f32[] constant(1)",
             f"d{i} = s32[] constant(1)",
             f"e{i} = f32[2] constant({{...}})",

@@ -152,8 +152,8 @@ class _Parser(Scanner):
         if shape is None or known is None or name in scope:
             return None
         try:
-            names = () if opcode in ("parameter", "constant") else inside.replace("%", "").split(", ")
-            operands = [scope[operand] for operand in names] if inside else []
+            words = inside.replace("%", "").split(", ") if inside and opcode not in ("parameter", "constant") else ()
+            operands = [scope.get(word) or self._known_long_operand(word, scope) for word in words]
         except KeyError:
             return None
         instr = scope[name] = computation.add(known[0], operands, shape, name)
@@ -161,6 +161,13 @@ class _Parser(Scanner):
         start, self.pos = line.start(2), line.end()
         instr.location = Location(self.source, start, self.pos - start)
         return instr
+
+    def _known_long_operand(self, text: str, scope: Scope) -> Instr:
+        """Raises KeyError unless `text` is a name after a shape that is known to be its own."""
+        shape, _, name = text.rpartition(" ")
+        if self.shapes[shape] != scope[name].shape:
+            raise KeyError(text)
+        return scope[name]
 
     def _remember(self, line: re.Match[str], instr: Instr) -> None:
         one_of_a_kind = line[4] == "constant" and not isinstance(instr.op, ops.Constant)

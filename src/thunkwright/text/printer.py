@@ -17,7 +17,7 @@ _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]|^(?![A-Za-z_])")
 _KEYWORDS = frozenset({
     "ENTRY", "ROOT", "HloModule", "FileNames", "FunctionNames", "FileLocations", "StackFrames", "true", "false", "inf",
     "nan", "maximal", "replicated", "manual", "unknown", "unreduced", "last_tile_dim_replicate", "shard_as",
-    "shard_like", "s1", "u1", "f6e2m3fn", "f6e3m2fn", "buffer", *dtypes.BY_NAME,
+    "shard_like", "s1", "u1", "buffer", *dtypes.BY_NAME,
 }) - {"tuple"}  # fmt: skip
 
 

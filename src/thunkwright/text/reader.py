@@ -16,7 +16,7 @@ _MLIR = re.compile(
 )
 _BYTECODE_MAGIC = b"ML\xefR"
 # Field 1 is the module's name and field 2 the entry's. A dump's HloProto wraps the module in a field 1 of its own.
-_PROTO = re.compile(rb"(?P<wrapper>\n[\x80-\xff]{0,4}[\x00-\x7f])??\n[\x00-\xff]\x01?[ -~]*?\x12")
+_PROTO = re.compile(rb"(?:\n(?P<length>[\x80-\xff]{0,4}[\x00-\x7f]))?\n[\x00-\xff]\x01?[ -~]*?\x12")
 
 
 def load(path: str | os.PathLike[str]) -> Module:
@@ -67,7 +67,9 @@ def decode(data: bytes, name: str) -> str:
     if data.startswith(_BYTECODE_MAGIC):
         return _translate("StableHLO bytecode", data, name)
     if proto := _PROTO.match(data):
-        return _translate("an HloModuleProto", data[max(0, proto.end("wrapper")) :], name)
+        if varint := proto["length"]:
+            data = data[proto.end("length") :][: sum((byte & 0x7F) << 7 * i for i, byte in enumerate(varint))]
+        return _translate("an HloModuleProto", data, name)
     try:
         return data.decode()
     except UnicodeDecodeError as error:

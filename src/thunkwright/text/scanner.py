@@ -24,6 +24,7 @@ _STRING = re.compile(STRING)
 _INTEGER = re.compile(r"-?[0-9]{1,19}(?![0-9.])")
 _WORD = re.compile(r"[%\w.+-]{1,40}|\S")
 _ARRAY_SHAPE = re.compile(ARRAY_SHAPE + r"(?!\s*\{[\d:])")
+_SHAPE = re.compile(_ARRAY_SHAPE.pattern + r"|\((?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+\)")
 _LAYOUT_START = re.compile(r"\{|\s+\{(?=[\d:])")
 _LAYOUT_FIELD = re.compile(r"([A-Z]+|[#*])(?=\()")
 _BRACKET_OR_HIDING = re.compile(rf'[(){{}}\[\]]|{STRING}|{COMMENT}|"|\n[ \t]*+(?:ROOT )?%?{NAME} = \(*\w+\[')
@@ -150,19 +151,19 @@ class Scanner:
 
     def shape(self, depth: int = 0) -> Shape:
         start = self.skip()
+        found = (_ARRAY_SHAPE if depth else _SHAPE).match(self.text, start)
+        if found and (known := self.shapes.get(found[0])):
+            self.pos = found.end()
+            return known
         if self.text.startswith("(", start):
             if depth >= limits.NESTING:
                 raise LimitError(f"tuples nest deeper than the limit of {limits.NESTING}", location=self.since(start))
-            return Shape.tuple_of(self.listed(lambda: self.shape(depth + 1), "()"))
-        if self.text.startswith("b(", start):  # a buffer, which only XLA's own custom calls can use
-            self.pos += 2
-            held = self._array_shape(self.skip())
+            shape = Shape.tuple_of(self.listed(lambda: self.shape(depth + 1), "()"))
+        elif self.accept("b("):  # a buffer, which only XLA's own custom calls can use
+            shape = Shape(dtypes.OPAQUE, elements=(self._array_shape(self.skip()),))
             self.expect(")")
-            return Shape(dtypes.OPAQUE, elements=(held,))
-        if (found := _ARRAY_SHAPE.match(self.text, start)) and (known := self.shapes.get(found[0])):
-            self.pos = found.end()
-            return known
-        shape = self._array_shape(start)
+        else:
+            shape = self._array_shape(start)
         self.shapes[self.text[start : self.pos]] = shape
         return shape
 
