@@ -81,7 +81,8 @@ def total_order_key(x: Array) -> Array:
         return widen(x)
     if dtype is dtypes.F8E8M0FNU:  # it has no sign bit
         return to_bits(x)
-    return flip_negatives(widen(from_bits(to_bits(x), dtypes.signed(dtype.bits))), dtype.bits)
+    spare = 8 * dtype.size - dtype.bits
+    return flip_negatives(np.asarray(to_bits(x) << spare).view(f"i{dtype.size}") >> spare, dtype.bits)
 
 
 def flip_negatives(x: Array, bits: int) -> Array:

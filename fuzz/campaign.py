@@ -1,0 +1,100 @@
+"""Runs many seeds, and keeps one shrunk case for each distinct failure."""
+
+import collections
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import thunkwright as tw
+from fuzz import mutate
+from fuzz.cases import Case
+from fuzz.checks import Failure, Settings, check
+from fuzz.generate import generate
+from fuzz.scope import ELEMENT_TYPES
+from fuzz.shrink import shrink
+from fuzz.worker import Worker
+from thunkwright.ir import ops
+
+_NEVER_RUN = ("elided-constant", "uninterpreted")
+_SHRINKS_PER_KIND = {"wrong": 60, "hang": 0}  # a wrong value shows its cause only once it is shrunk
+_PLUMBING = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
+
+
+@dataclass
+class Report:
+    modules: int = 0
+    refused_by_xla: int = 0
+    reached: collections.Counter[str] = field(default_factory=collections.Counter)  # opcodes and element types
+    failures: dict[tuple[str, str], list[int]] = field(default_factory=dict)  # the seeds, by stage and kind
+
+    @property
+    def missed(self) -> list[str]:
+        wanted = [opcode for opcode in ops.OPS if opcode not in _NEVER_RUN] + [t.name for t in ELEMENT_TYPES]
+        return [name for name in wanted if name not in self.reached]
+
+
+def run(seeds: Iterable[int], mutants: Iterable[int], settings: Settings, folder: Path) -> Report:
+    report, worker = Report(), Worker()
+    try:
+        for seed in seeds:
+            _try_module(worker, seed, settings, folder, report)
+        for seed in mutants:
+            text = mutate.mutant(seed)
+            if (failure := worker.run(mutate.check_text, text)) and _record(report, failure, seed) == 1:
+                _stem(folder, failure, []).with_suffix(".txt").write_text(text)
+                print(f"mutant {seed}: {failure.kind}\n{failure.detail}", flush=True)
+    finally:
+        worker.close()
+    return report
+
+
+def _check_seed(seed: int, settings: Settings, announce: Callable[[str], None]) -> Failure | list[str]:
+    announce("generator")
+    case, module = generate(seed, settings.xla)
+    reached = [name for x in module.instructions() for name in (x.op.opcode, x.shape.dtype.name)]
+    return check(case, settings, announce) or list(dict.fromkeys(reached))
+
+
+def _try_module(worker: Worker, seed: int, settings: Settings, folder: Path, report: Report) -> None:
+    report.modules += 1
+    outcome = worker.run(_check_seed, seed, settings)
+    if not isinstance(outcome, Failure):
+        report.reached.update(outcome)
+    elif outcome.stage == "xla" and outcome.kind.startswith(("Refused", "crash")):
+        report.refused_by_xla += 1
+    elif (count := _record(report, outcome, seed)) <= max(limit := _SHRINKS_PER_KIND.get(outcome.kind, 3), 1):
+        case = generate(seed, settings.xla)[0]
+        _save(*_shrunk(worker, case, outcome, settings) if count <= limit else (case, outcome), seed, settings, folder)
+
+
+def _record(report: Report, failure: Failure, seed: int) -> int:
+    seeds = report.failures.setdefault(failure[:2], [])
+    seeds.append(seed)
+    return len(seeds)
+
+
+def _shrunk(worker: Worker, case: Case, failure: Failure, settings: Settings) -> tuple[Case, Failure]:
+    def still_fails(smaller: Case) -> bool:
+        nonlocal failure
+        found = worker.run(check, smaller, settings)
+        if same := found is not None and found[:2] == failure[:2]:
+            failure = found
+        return same
+
+    case = shrink(case, still_fails)
+    return case, failure
+
+
+def _save(case: Case, failure: Failure, seed: int, settings: Settings, folder: Path) -> None:
+    """Cases with the same symptom and the same ops count as one."""
+    opcodes = [x.op.opcode for x in tw.parse(case.text).entry.instructions if not isinstance(x.op, _PLUMBING)]
+    stem = _stem(folder, failure, list(dict.fromkeys(opcodes))[-3:] if " in " not in failure.kind else [])
+    if not stem.with_suffix(".hlo").exists():
+        case.save(stem, [f"seed {seed}, {settings}", f"{failure.stage}: {failure.kind}", failure.detail])
+        print(f"seed {seed}: {stem}.hlo", flush=True)
+
+
+def _stem(folder: Path, failure: Failure, opcodes: list[str]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / re.sub(r"\W+", "-", " ".join([failure.stage, failure.kind, *opcodes]))
