@@ -4,11 +4,11 @@ import ml_dtypes
 
 from thunkwright.errors import Error, ShapeError
 from thunkwright.expand.arrays import Array, zeros
-from thunkwright.expand.library import attention, blas, convolutions, markers, sorting
+from thunkwright.expand.library import attention, blas, convolutions, markers, sorting, tridiagonal
 from thunkwright.expand.library.call import EXPANSIONS, LibraryCall
 from thunkwright.ir import Instr, Module, Shape, ops
 
-__all__ = ["attention", "blas", "convolutions", "expand_library_calls", "markers", "sorting"]
+__all__ = ["attention", "blas", "convolutions", "expand_library_calls", "markers", "sorting", "tridiagonal"]
 
 
 def expand_library_calls(module: Module) -> bool:
