@@ -10,6 +10,8 @@ from operator import mul
 from thunkwright.ir import Builder, Instr, ops
 from thunkwright.passes.algebra.table import as_broadcast, simplify, uniform
 
+_MAX_PIECES = 1024  # each slice of a concatenation walks its pieces
+
 
 @simplify.rule(ops.Broadcast)
 def normalise_broadcast(b: Builder, instr: Instr) -> Instr | None:
@@ -98,7 +100,7 @@ def fold_slice(b: Builder, instr: Instr) -> Instr | None:
             return _take(b, source, [range(*i)[slice(*o)] for i, o in zip(inner, instr.op.slice, strict=True)])
         case Instr(ops.Broadcast(placed), [source]) if as_broadcast(x):
             return b.broadcast(_take(b, source, [taken[d] for d in placed]), instr.shape.dims, placed)
-        case Instr(ops.Concatenate([axis])):
+        case Instr(ops.Concatenate([axis]), pieces) if len(pieces) <= _MAX_PIECES:
             return _slice_pieces(b, x, axis, taken)
         case Instr(ops.Pad(padding), [source, fill]):
             return _slice_padded(b, source, fill, padding, taken)
