@@ -216,6 +216,7 @@ def _compare(direction: str, a: Value, b: Value) -> Value:
 def _total_order_key(x: Value) -> Value:
     if x.dtype is F8E8M0FNU:  # it has no sign
         return x.bitcast(U8)
+    x = widen(x) if x.dtype.bits == 6 else x  # no integer type is as wide, and there is no NaN to keep
     width = x.dtype.bits
     bits = widen(floats.bits_of(x))
     return bits ^ ((bits >> (width - 1)) & ((1 << (width - 1)) - 1))

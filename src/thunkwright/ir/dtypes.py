@@ -6,6 +6,8 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
+from thunkwright.errors import UnsupportedError
+
 Kind = Literal["pred", "signed", "unsigned", "float", "complex", "token", "tuple", "opaque"]
 
 BY_NAME: dict[str, "DType"] = {}
@@ -63,6 +65,8 @@ def signed(bits: int) -> DType:
 
 
 def unsigned(bits: int) -> DType:
+    if f"u{bits}" not in BY_NAME:
+        raise UnsupportedError(f"this needs an integer type of {bits} bits, and there is none")
     return BY_NAME[f"u{bits}"]
 
 
@@ -80,6 +84,8 @@ U16 = _define("u16", "unsigned", 16, np.uint16)
 U32 = _define("u32", "unsigned", 32, np.uint32)
 U64 = _define("u64", "unsigned", 64, np.uint64)
 F4E2M1FN = _define("f4e2m1fn", "float", 4, ml_dtypes.float4_e2m1fn)
+F6E2M3FN = _define("f6e2m3fn", "float", 6, ml_dtypes.float6_e2m3fn)
+F6E3M2FN = _define("f6e3m2fn", "float", 6, ml_dtypes.float6_e3m2fn)
 F8E3M4 = _define("f8e3m4", "float", 8, ml_dtypes.float8_e3m4)
 F8E4M3 = _define("f8e4m3", "float", 8, ml_dtypes.float8_e4m3)
 F8E4M3FN = _define("f8e4m3fn", "float", 8, ml_dtypes.float8_e4m3fn)

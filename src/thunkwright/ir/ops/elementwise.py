@@ -322,6 +322,8 @@ class BitcastConvert(Unary):
         self.require_arrays([x, self.needs(declared)])
         if x.dtype.bits == dtype.bits:
             return x.with_dtype(dtype)
+        if x.dtype.bits % dtype.bits and dtype.bits % x.dtype.bits:
+            self.require(False, f"cannot regroup the bits of {x.dtype} as {dtype}")
         if x.dtype.bits > dtype.bits:
             return Shape(dtype, (*x.dims, x.dtype.bits // dtype.bits))
         ratio = dtype.bits // x.dtype.bits
