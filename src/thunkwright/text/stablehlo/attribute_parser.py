@@ -259,7 +259,7 @@ class AttributeParser(Scanner):
         """`array<i64: 1, 2>`"""
         self.descend("<")
         self.word("an element type")
-        values = []
+        values: list[Any] = []
         while self.accept("," if values else ":"):
             values.append(self.attribute())
         self.expect(">")

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from thunkwright.errors import UnsupportedError
-from thunkwright.ir import Instr, dtypes, ops, reducer
+from thunkwright.ir import Instr, ops
 from thunkwright.text.stablehlo.lowering import Site, braced, rule
-from thunkwright.text.stablehlo.plain import stretched
 from thunkwright.text.stablehlo.tree import Attributes
 
 _ALGORITHMS = (
@@ -37,15 +36,15 @@ def _algorithm(attributes: Attributes) -> str:
     return f"dot_{name}"
 
 
-def _dot_op(numbers: Attributes) -> ops.Dot:
+def _dot_dims(numbers: Attributes) -> list[ops.Dims]:
     roles = ("lhs_contracting", "rhs_contracting", "lhs_batching", "rhs_batching")
-    return ops.Dot(*(numbers.integers(f"{role}_dimensions", ()) for role in roles))
+    return [numbers.integers(f"{role}_dimensions", ()) for role in roles]
 
 
 @rule("dot_general", operands=2)
 def dot_general(s: Site) -> Instr:
-    a = s.attributes
-    return s.emit(_dot_op(a.group("dot_dimension_numbers")), operand_precision=_precision(a), algorithm=_algorithm(a))
+    op = ops.Dot(*_dot_dims(s.attributes.group("dot_dimension_numbers")))
+    return s.emit(op, operand_precision=_precision(s.attributes), algorithm=_algorithm(s.attributes))
 
 
 @rule("dot", operands=2)
@@ -121,43 +120,7 @@ def _labels(s: Site, term: str, rank: int) -> list[str]:
 
 @rule("ragged_dot", operands=3)
 def ragged_dot(s: Site) -> Instr:
-    """One dot over all the groups, masked by where each group lies along the ragged dimension."""
     numbers = s.attributes.typed("ragged_dot_dimension_numbers", Attributes)
-    op, (lhs, rhs, sizes) = _dot_op(numbers.group("dot_dimension_numbers")), s.operands
-    ragged, group = numbers.integers("lhs_ragged_dimensions"), numbers.integers("rhs_group_dimensions", ())
-    plain = op.infer([lhs.shape, rhs.shape], s.shape)
-    s.require(len(ragged) == 1 and 0 <= ragged[0] < lhs.shape.rank, "needs one ragged dimension")
-    s.require(sizes.shape.rank and sizes.shape.dtype.is_integer, f"cannot take group sizes from {sizes.shape}")
-    if ragged[0] in op.lhs_batch_dims:
-        return s.emit(op, [lhs, rhs])
-    if ragged[0] in op.lhs_contracting_dims:
-        place = len(op.lhs_batch_dims) + op.lhs_contracting_dims.index(ragged[0])
-        orders = op.lhs_batch_dims + op.lhs_contracting_dims, op.rhs_batch_dims + op.rhs_contracting_dims
-        sides = []
-        for x, dims in zip((lhs, rhs), orders, strict=True):
-            x = s.broadcast(x, (sizes.shape.dims[-1], *x.shape.dims), range(1, x.shape.rank + 1))
-            sides.append(_masked(s, x, sizes, 0, [d + 1 for d in dims[: place + 1]]))
-        shifted = [tuple(d + 1 for d in dims) for dims in (op.lhs_contracting_dims, op.rhs_contracting_dims)]
-        batches = [(0, *(d + 1 for d in dims)) for dims in (op.lhs_batch_dims, op.rhs_batch_dims)]
-        return s.emit(ops.Dot(*shifted, *batches), sides)
-    lhs_free, rhs_free = op.lhs_free(lhs.shape.rank), op.rhs_free(rhs.shape.rank)
-    s.require(len(group) == 1 and group[0] in rhs_free, "needs one group dimension on its right side")
-    group_axis = plain.rank - len(rhs_free) + rhs_free.index(group[0])
-    leading = list(range(len(op.lhs_batch_dims) + lhs_free.index(ragged[0]) + 1))
-    return s.reduce(
-        _masked(s, s.add(op, lhs, rhs, shape=plain), sizes, group_axis, leading), ops.Add(), 0, [group_axis]
-    )
-
-
-def _masked(s: Site, x: Instr, sizes: Instr, group_axis: int, leading: list[int]) -> Instr:
-    """Zero outside each group. `leading` ends with the ragged axis; `sizes` may vary along those before it."""
-    sizes, rank = s.convert(sizes, dtypes.S64), sizes.shape.rank
-    s.require(rank in (1, len(leading)), f"cannot take group sizes from {sizes.shape}")
-    count = sizes.shape.dims[-1]
-    running = (*[ops.WindowDim(1)] * (rank - 1), ops.WindowDim(count, low=count - 1))
-    ends = s.add(ops.ReduceWindow(reducer(ops.Add(), dtypes.S64), running), sizes, s.constant(0, dtypes.S64))
-    placed = (*leading[: rank - 1], group_axis)
-    low, high = (stretched(s, bound, placed, x.shape.dims) for bound in (s.add(ops.Subtract(), ends, sizes), ends))
-    position = s.iota(low.shape, leading[-1])
-    inside = s.add(ops.And(), s.add(ops.Compare("GE"), position, low), s.add(ops.Compare("LT"), position, high))
-    return s.add(ops.Select(), inside, x, s.full(x.shape, 0))
+    groups = numbers.integers("lhs_ragged_dimensions"), numbers.integers("rhs_group_dimensions", ())
+    op = ops.RaggedDot(*groups, *_dot_dims(numbers.group("dot_dimension_numbers")))
+    return s.emit(op, operand_precision=_precision(s.attributes))

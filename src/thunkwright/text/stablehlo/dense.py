@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False, "-1": True}
 _MOST_INTEGERS = 1 << 20  # in a list of dimensions or devices, which one repeated value could make endless
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Dense:
     """A constant whose text is only converted if the program uses it."""
 
@@ -31,6 +32,7 @@ class Dense:
     def text(self) -> str:
         return _text_of(self.location)
 
+    @cached_property
     def array(self) -> NDArray[Any]:
         """The elements, or one scalar if a single value stands for them all."""
         text = self.text.strip()
@@ -48,7 +50,7 @@ class Dense:
             raise ParseError(f"expected integers, found {self.shape}", location=self.location)
         if self.shape.size > _MOST_INTEGERS:
             raise ParseError(f"{self.shape} is too long for a list of sizes", location=self.location)
-        return tuple(map(int, np.broadcast_to(self.array(), self.shape.dims).reshape(-1).tolist()))
+        return tuple(map(int, np.broadcast_to(self.array, self.shape.dims).reshape(-1).tolist()))
 
     def from_hex(self, string: Location, header_bytes: int = 0) -> NDArray[Any]:
         text, dtype, count = _text_of(string).strip(), self.shape.dtype, self.shape.size

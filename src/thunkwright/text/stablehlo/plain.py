@@ -1,16 +1,17 @@
 """Rules for the ops that are one HLO instruction with no region."""
 
+import math
 from collections.abc import Callable
 
 from thunkwright.errors import ParseError, UnsupportedError
-from thunkwright.ir import Instr, ops
+from thunkwright.ir import Instr, dtypes, ops
 from thunkwright.text.stablehlo.dense import Dense
 from thunkwright.text.stablehlo.lowering import Site, rule
 from thunkwright.text.stablehlo.tree import Attributes
 
 _ELEMENTWISE: dict[str, type[ops.Op]] = {
     "abs": ops.Abs, "acos": ops.Acos, "acosh": ops.Acosh, "add": ops.Add, "and": ops.And, "asin": ops.Asin,
-    "asinh": ops.Asinh, "atan2": ops.Atan2, "atanh": ops.Atanh, "bitcast_convert": ops.BitcastConvert,
+    "asinh": ops.Asinh, "atan2": ops.Atan2, "atanh": ops.Atanh,
     "cbrt": ops.Cbrt, "ceil": ops.Ceil, "clamp": ops.Clamp, "complex": ops.Complex, "convert": ops.Convert,
     "cosh": ops.Cosh, "cosine": ops.Cos, "count_leading_zeros": ops.Clz, "divide": ops.Divide, "erf": ops.Erf,
     "exp2": ops.Exp2, "exponential": ops.Exp, "exponential_minus_one": ops.Expm1, "floor": ops.Floor, "fma": ops.Fma,
@@ -84,9 +85,6 @@ _direct("concatenate", None, lambda a: ops.Concatenate(_dimension(a)))
 _direct("dynamic_slice", None, lambda a: ops.DynamicSlice(a.integers("slice_sizes")))
 _direct("get_dimension_size", 1, lambda a: ops.GetDimensionSize(_dimension(a)))
 _direct("set_dimension_size", 2, lambda a: ops.SetDimensionSize(_dimension(a)))
-_direct(
-    "reduce_precision", 1, lambda a: ops.ReducePrecision(a.typed("exponent_bits", int), a.typed("mantissa_bits", int))
-)
 _direct("fft", 1, lambda a: ops.Fft(a.choice("fft_type", _FFT_TYPES), a.integers("fft_length")))
 _direct("cholesky", 1, lambda a: ops.Cholesky(a.flag("lower")))
 _direct("triangular_solve", 2, _triangular_solve)
@@ -102,7 +100,7 @@ _direct("topk", 1, _top_k, results=2)
 def constant(s: Site) -> Instr:
     dense = s.attributes.typed("value", Dense)
     if not dense.is_resource:
-        array = dense.array()
+        array = dense.array
     elif (name := dense.text.strip()) in (resources := s.body.lowering.program.resources):
         array = dense.from_hex(resources[name], header_bytes=4)  # the header is the alignment
     elif name == "__elided__":
@@ -118,6 +116,33 @@ def constant(s: Site) -> Instr:
 def compare(s: Site) -> Instr:
     total = s.attributes.choice("compare_type", _TOTAL_ORDER, "NOTYPE") and s.operands[0].shape.dtype.is_float
     return s.emit(ops.Compare(s.attributes.choice("comparison_direction", _DIRECTIONS), total))
+
+
+@rule("reduce_precision", operands=1)
+def reduce_precision(s: Site) -> Instr:
+    op = ops.ReducePrecision(s.attributes.typed("exponent_bits", int), s.attributes.typed("mantissa_bits", int))
+    if op.mantissa_bits:
+        return s.emit(op)
+    x = s.operands[0]  # a format with no mantissa has no NaN: StableHLO gives infinity, where HLO keeps the NaN
+    return s.emit(ops.Select(), [s.add(ops.Compare("EQ"), x, x), s.add(op, x), s.full(x.shape, math.inf)])
+
+
+@rule("bitcast_convert", operands=1)
+def bitcast_convert(s: Site) -> Instr:
+    """An i1 is one bit, the lowest first, where HLO's pred is a byte."""
+    x = s.operands[0]
+    if (x.shape.dtype is dtypes.PRED) == (s.shape.dtype is dtypes.PRED):
+        return s.emit(ops.BitcastConvert())
+    bits, whole = (x.shape, s.shape) if x.shape.dtype is dtypes.PRED else (s.shape, x.shape)
+    s.require(bits.dims == (*whole.dims, whole.dtype.bits), f"cannot regroup {x.shape} as {s.shape}")
+    word = dtypes.unsigned(whole.dtype.bits)
+    places = s.iota(bits.with_dtype(word), whole.rank)
+    if bits is x.shape:
+        packed = s.reduce(s.add(ops.ShiftLeft(), s.convert(x, word), places), ops.Or(), 0, [whole.rank])
+        return s.emit(ops.BitcastConvert(), [packed])
+    words = s.broadcast(s.add(ops.BitcastConvert(), x, shape=whole.with_dtype(word)), bits.dims, range(whole.rank))
+    lowest = s.add(ops.And(), s.add(ops.ShiftRightLogical(), words, places), s.full(places.shape, 1))
+    return s.emit(ops.Convert(), [lowest])
 
 
 @rule("broadcast_in_dim", operands=1)

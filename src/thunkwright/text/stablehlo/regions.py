@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from thunkwright.errors import UnsupportedError
-from thunkwright.ir import Builder, Computation, Instr, Shape, define, dtypes, ops
+from thunkwright.ir import Computation, Instr, Shape, ops
 from thunkwright.text.stablehlo.contractions import window
 from thunkwright.text.stablehlo.lowering import RULES, Site, passed_in, rule
 from thunkwright.text.stablehlo.tree import Attributes, Region, Symbol, Value
@@ -79,54 +79,14 @@ def conditional(s: Site) -> Instr:
 
 
 @rule("scan", operands=None, results=None, regions=1)
-def scan(s: Site) -> list[Instr]:
-    """A loop whose state is a counter, the inputs, the carried values, the outputs and what the body captures."""
-    region, axis = s.op.regions[0], s.attributes.typed("dimension", int)
+def scan(s: Site) -> Instr | list[Instr]:
+    """What the body captures is carried from step to step, unchanged."""
+    region, outer = s.op.regions[0], passed_in(s.op.regions[0])
     s.require(len(region.arguments) == len(s.operands), "needs a region with one argument for each operand")
-    inputs = sum(x.shape.rank != value.shape.rank for x, value in zip(s.operands, region.arguments, strict=True))
-    outputs = len(s.shapes) - (len(s.operands) - inputs)
-    scanned = _shapes(s.operands[:inputs]) + s.shapes[: max(outputs, 0)]
-    s.require(outputs >= 0 and all(0 <= axis < x.rank for x in scanned), f"cannot scan along dimension {axis}")
-    length = scanned[0].dims[axis] if scanned else s.attributes.typed("scan_dim_size", int)
-    s.require(0 <= length < 2**63 and all(x.dims[axis] == length for x in scanned), "scans different lengths")
-    rows = [x.with_dims(x.dims[:axis] + x.dims[axis + 1 :]) for x in scanned]
-    _require_shapes(s, "takes", region.arguments, rows[:inputs] + _shapes(s.operands[inputs:]))
-    _require_shapes(s, "returns", region.returned, rows[inputs:] + _shapes(s.operands[inputs:]))
-    empty, outer = [s.full(shape, 0) for shape in s.shapes[:outputs]], passed_in(region)
-    if not length:
-        return empty + s.operands[inputs:]
-    initial = s.pack([s.constant(0, dtypes.S64), *s.operands, *empty, *map(s.body.instr, outer)])
-    carried = slice(1 + inputs, 1 + len(s.operands))
-    filled = slice(carried.stop, carried.stop + outputs)
-
-    body = s.body.nested("scan_body")
-    b = body.builder
-    state = b.unpack(b.parameter(initial.shape))
-    zero, one, last = (b.constant(value, dtypes.S64) for value in (0, 1, length - 1))
-    position = b.add(ops.Subtract(), last, state[0]) if s.attributes.flag("is_reverse") else state[0]
-
-    def starts(x: Instr) -> list[Instr]:
-        return [position if d == axis else zero for d in range(x.shape.rank)]
-
-    def row_dims(x: Instr) -> tuple[int, ...]:
-        return tuple(1 if d == axis else size for d, size in enumerate(x.shape.dims))
-
-    slices = [b.add(ops.DynamicSlice(row_dims(x)), x, *starts(x)) for x in state[1 : carried.start]]
-    slices = [b.reshape(x, row.dims) for x, row in zip(slices, rows, strict=False)]
-    body.bind(region.arguments + outer, slices + state[carried] + state[filled.stop :])
-    returned = body.run(region)
-    state[filled] = [
-        b.add(ops.DynamicUpdateSlice(), x, b.reshape(row, row_dims(x)), *starts(x))
-        for x, row in zip(state[filled], returned, strict=False)
-    ]
-    state[0], state[carried] = b.add(ops.Add(), state[0], one), returned[outputs:]
-
-    def unfinished(b: Builder, state: Instr) -> Instr:
-        return b.add(ops.Compare("LT"), b.element(state, 0), b.constant(length, dtypes.S64))
-
-    condition = define("scan_condition", [initial.shape], unfinished)
-    final = s.unpack(s.add(ops.While(condition, body.finish([b.pack(state)])), initial))
-    return final[filled] + final[carried]
+    carries = sum(x.shape.rank == value.shape.rank for x, value in zip(s.operands, region.arguments, strict=True))
+    step = _function(s, region, region.arguments + outer, outer)
+    op = ops.Scan((s.attributes.typed("dimension", int),), carries + len(outer), step, s.attributes.flag("is_reverse"))
+    return _without_riders(s, op, s.operands + [s.body.instr(value) for value in outer], outer)
 
 
 # Regions on scalars. A captured scalar rides along as one more array, whose every element is that scalar.
@@ -148,7 +108,7 @@ def _riders(s: Site, outer: Sequence[Value], like: Instr) -> list[Instr]:
     return [s.broadcast(s.body.instr(value), like.shape.dims) for value in outer]
 
 
-def _scalar_function(s: Site, region: Region, parameters: Sequence[Value], extra: Sequence[Value] = ()) -> Computation:
+def _function(s: Site, region: Region, parameters: Sequence[Value], extra: Sequence[Value] = ()) -> Computation:
     body = s.body.nested("region")
     body.parameters(parameters)
     return body.finish(body.run(region) + [body.instr(value) for value in extra])
@@ -161,7 +121,7 @@ def reducer_of(s: Site, region: Region, count: int) -> tuple[Computation, list[V
         s.require(value.shape.is_array and not value.shape.dims, f"has a region that takes {value.shape}, not a scalar")
     outer = _captured_scalars(s, region)
     parameters = region.arguments[:count] + outer + region.arguments[count:] + _copies(outer)
-    return _scalar_function(s, region, parameters, outer), outer
+    return _function(s, region, parameters, outer), outer
 
 
 def promoted(s: Site, arrays: Sequence[Instr], region: Region) -> list[Instr]:
@@ -224,7 +184,7 @@ def sort(s: Site) -> Instr | list[Instr]:
     outer = _captured_scalars(s, region)
     pairs = [value for pair in zip(outer, _copies(outer), strict=True) for value in pair]
     axis += s.operands[0].shape.rank * (axis < 0)
-    op = ops.Sort((axis,), _scalar_function(s, region, region.arguments + pairs), s.attributes.flag("is_stable"))
+    op = ops.Sort((axis,), _function(s, region, region.arguments + pairs), s.attributes.flag("is_stable"))
     return _without_riders(s, op, s.operands + _riders(s, outer, s.operands[0]), outer)
 
 
@@ -233,5 +193,5 @@ def map_elements(s: Site) -> Instr:
     s.require(s.operands, "needs an operand")
     region = s.op.regions[0]
     outer = _captured_scalars(s, region)
-    op = ops.Map(_scalar_function(s, region, region.arguments + outer), tuple(range(s.shape.rank)))
+    op = ops.Map(_function(s, region, region.arguments + outer), tuple(range(s.shape.rank)))
     return s.emit(op, s.operands + _riders(s, outer, s.operands[0]))

@@ -119,7 +119,7 @@ class Scanner:
 
     def skip_brackets(self) -> None:
         """Pass over a bracket and all that it holds."""
-        if not self.at(tuple(_CLOSERS)):
+        if not self.at(tuple(_CLOSERS)) or self.at("<="):
             raise self.expected("an opening bracket")
         closers: list[str] = []
         for found in _BRACKET.finditer(self.text, self.position):
