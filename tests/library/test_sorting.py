@@ -114,6 +114,13 @@ def test_patterns(sampled_levels, monkeypatch):
         check_top_k(x.astype(dtype), 7, True, target_for())
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_top_k_of_the_worst_value(dtype):
+    x = np.full((2, 300), np.iinfo(dtype).min, dtype)
+    x[1, [3, 250]] = 0
+    check_top_k(x, 20, True, target_for())
+
+
 def test_several_keys_along_any_axis():
     types = [dtypes.PRED, dtypes.S4, dtypes.F64, dtypes.U32]
     arrays = [awkward(dtype, (90, 3, 2), seed) for seed, dtype in enumerate(types)]

@@ -7,7 +7,7 @@ followed by a vector of imaginary parts. `real` is f32 or f64, and strides count
 import cmath
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.memory import Pointer
@@ -104,6 +104,15 @@ def _store(entry: Pointer, value: Value) -> None:
     (entry + value.lanes).store(value.parts[1])
 
 
+def _column_masks(columns: Value, lanes: int) -> Iterator[Value | None]:
+    """Where masks cost time, the caller's body is emitted twice, so that full tiles go without."""
+    columns = smaller(columns, lanes)
+    if columns.fn.target.has_masks:
+        yield first_lanes(columns, lanes)
+    else:
+        yield from (mask for _, mask in each_vector(columns.fn, columns, lanes))
+
+
 # Routines
 
 
@@ -141,7 +150,7 @@ def load_columns(
     fn: Function, lanes: int, tile: Pointer, matrix: Pointer, stride: Value, rows: Value, columns: Value
 ) -> None:
     """Fill a tile from up to `lanes` columns of a complex matrix."""
-    for _, mask in each_vector(fn, smaller(columns, lanes), lanes):
+    for mask in _column_masks(columns, lanes):
         with fn.loop(0, rows) as row:
             value = (matrix + row * stride).cast(complex_of(tile.dtype)).load(lanes, mask)
             _store(tile + row * (2 * lanes), value)
@@ -151,7 +160,7 @@ def load_columns(
 def store_columns(
     fn: Function, lanes: int, tile: Pointer, matrix: Pointer, stride: Value, rows: Value, columns: Value, scale: Value
 ) -> None:
-    for _, mask in each_vector(fn, smaller(columns, lanes), lanes):
+    for mask in _column_masks(columns, lanes):
         with fn.loop(0, rows) as row:
             value = _scale(_load(tile + row * (2 * lanes), lanes), scale)
             (matrix + row * stride).cast(value.dtype).store(value, mask)

@@ -1,6 +1,6 @@
 """Top-k: scan a row for the few elements that beat the k-th best so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
@@ -27,7 +27,7 @@ from thunkwright.target import Target
 _BLOCK_VECTORS = 4
 _MAX_BLOCK = 64
 _CHUNK = 1024  # how many elements to scan between looks at the number of candidates
-_MAX_INSERTION = 64
+_REGISTER_VECTORS = 4
 MAX_WIDE_K = 256  # for 64-bit keys, which leave no room in a word for a position; `prepare` sorts beyond this
 
 
@@ -80,7 +80,8 @@ def implement_top_k(instr: Instr, target: Target) -> Implementation:
 
 def _select(frame: Frame, encoding: Encoding, row: _Row, k: int, values: Pointer, indices: Pointer) -> None:
     is_short = isinstance(row.length, int) and row.length <= _MAX_BLOCK
-    by_sorting = encoding.word is S32 and (is_short or k > _MAX_INSERTION)
+    fits_registers = k * encoding.word.size <= _REGISTER_VECTORS * frame.fn.target.vector_bytes
+    by_sorting = encoding.word is S32 and (is_short or not fits_registers)
     best = (_select_by_sorting if by_sorting else _select_by_insertion)(frame, encoding, row, k)
     with frame.fn.loop(0, k) as i:
         at = best[i].to(U32).to(S64)
@@ -92,15 +93,24 @@ def _select_by_insertion(frame: Frame, encoding: Encoding, row: _Row, k: int) ->
     fn, word = frame.fn, encoding.word
     lanes = fn.target.vector_bytes // word.size
     room = ceil_div(k, lanes) * lanes
-    keys, positions = frame.local(word, room), frame.local(word, room)
+    keys, positions = fn.stack(word, room), fn.stack(word, room)
     lowest, highest = word_range(word)
-    with fn.loop(0, room, lanes) as i:
+
+    def slots() -> Iterator[int | Value]:
+        """Constant offsets keep a short list in registers."""
+        if room <= _REGISTER_VECTORS * lanes:
+            yield from range(0, room, lanes)
+        else:
+            with fn.loop(0, room, lanes) as i:
+                yield i
+
+    for i in slots():
         keys[i] = positions[i] = fn.constant(word, highest, lanes)
 
     def insert(at: Value, is_filling: bool = False) -> None:
         key, position = encoding.load(row.elements + at), at.to(word)
         earlier = [fn.variable(fn.constant(word, lowest, lanes)) for _ in range(2)]
-        with fn.loop(0, room, lanes) as i:
+        for i in slots():
             here = [(array + i).load(lanes) for array in (keys, positions)]
             before = [x.get().shuffle(range(lanes - 1, 2 * lanes - 1), y) for x, y in zip(earlier, here, strict=True)]
             moves, follows = key < here[0], key < before[0]
@@ -116,7 +126,10 @@ def _select_by_insertion(frame: Frame, encoding: Encoding, row: _Row, k: int) ->
         insert(at, is_filling=True)
     if isinstance(row.length, Value) or row.length > head:
         _scan(encoding, row.elements, fn.index(head), fn.index(row.length), lambda: keys[k - 1], insert)
-    return positions
+    best = frame.local(word, room)
+    for i in slots():
+        best[i] = (positions + i).load(lanes)
+    return best
 
 
 def _select_by_sorting(frame: Frame, encoding: Encoding, row: _Row, k: int) -> Pointer:
@@ -158,7 +171,7 @@ def _scan(
     threshold: Callable[[], Value],
     add: Callable[[Value], None],
 ) -> None:
-    """Call `add` on each position whose word is below the threshold. At least a block lies before `start`."""
+    """Call `add` on each position whose word is below the threshold. At least a block lies before `stop`."""
     fn, lanes = elements.fn, elements.fn.target.vector_bytes // encoding.word.size
     block = _BLOCK_VECTORS * lanes
     with fn.loop(start, stop, block) as first:
