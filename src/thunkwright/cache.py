@@ -5,27 +5,22 @@ of a JSON header, the header, and then raw blobs whose sizes the header lists.
 """
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
 import os
 import re
-import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import numpy as np
 
-import thunkwright
 from thunkwright.ir import Shape, dtypes
 from thunkwright.native.linker import Code
 from thunkwright.runtime.core.driver import Command
 from thunkwright.runtime.image import Image
-from thunkwright.target import Target
 
 LIMIT_BYTES = 1 << 30
 LEAST_CHARGE = 128 << 10  # for an entry, however small, so that their number is bounded too
@@ -46,31 +41,6 @@ def folder() -> Path | None:
         return None if chosen.lower() == "off" else Path(os.path.expanduser(chosen))
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "thunkwright")
     return default if default.is_absolute() else None
-
-
-def _source_stamps(directory: str) -> Iterator[tuple[str, int, int]]:
-    for item in os.scandir(directory):
-        if item.name.endswith(".py"):
-            yield item.path, item.stat().st_size, item.stat().st_mtime_ns
-        elif item.is_dir() and item.name != "__pycache__":
-            yield from _source_stamps(item.path)
-
-
-@functools.cache
-def _compiler_identity() -> str:
-    """It includes our source files, so that an edited checkout never runs code from before the edit."""
-    versions = thunkwright.__version__, llvmlite.__version__, np.__version__, sys.version
-    return repr((versions, sorted(_source_stamps(os.path.dirname(__file__)))))
-
-
-def key_of(target: Target, parts: Iterable[str | Blob]) -> str:
-    digest = hashlib.sha256()
-    machine = repr(vars(target) | {"features": sorted(target.features)})
-    for part in itertools.chain([_compiler_identity(), machine], parts):
-        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        digest.update(len(data).to_bytes(8, "little"))
-        digest.update(data)
-    return digest.hexdigest()
 
 
 def _checksum(key: str, parts: Iterable[Blob]) -> bytes:

@@ -8,7 +8,7 @@ from support.programs import in_new_process
 
 import thunkwright as tw
 from thunkwright import cache
-from thunkwright.compiler import stages
+from thunkwright.compiler import identity, stages
 from thunkwright.custom_calls import registry
 from thunkwright.ir import ops
 from thunkwright.runtime import host
@@ -59,7 +59,7 @@ def test_whatever_changes_the_code_changes_the_key(misses, monkeypatch):
     for options in ({}, {"threads": 7}, {"donate": [0]}, {"flush_subnormals": True}, {"cpu": "neoverse-n1"}):
         tw.compile(TEXT, **options)
     tw.compile(TEXT.replace("5})", "6})"))
-    monkeypatch.setattr(cache, "_compiler_identity", lambda: "edited")
+    monkeypatch.setattr(identity, "_compiler_identity", lambda: "edited")
     tw.compile(TEXT)
     assert len(misses) == 7
 

@@ -58,6 +58,12 @@ def test_bad_requests(program, options, message):
     assert gc.isenabled()
 
 
+@backends
+def test_a_program_too_large_for_memory_is_refused_when_it_is_compiled(backend):
+    with pytest.raises(tw.Error, match=rf"needs .*\({4 << 44} bytes\) of memory, and there is only"):
+        tw.compile(f"ENTRY e {{ ROOT x = f32[{1 << 22},{1 << 22}] iota(), iota_dimension=0 }}", backend)
+
+
 def test_the_environment_gives_defaults(monkeypatch):
     monkeypatch.setenv("THUNKWRIGHT_OPTIONS", "backend=interpreter")
     assert not tw.compile(TEXT).thunks.thunks

@@ -2,7 +2,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from support.programs import Sketch, elementwise, increment, shape
+from support.programs import Sketch, elementwise, in_new_process, increment, shape
 
 import thunkwright as tw
 from thunkwright.codegen.function import Function, Routine
@@ -34,6 +34,14 @@ def test_many_kernels_are_split_over_objects_and_all_found():
     x, y = s.parameter(WORD), s.buffer("result", WORD)
     thunks = [elementwise(lambda a, n=n: a + n, [y if n else x], y) for n in range(100)]
     assert s.load(thunks, y)(7) == 7 + sum(range(100))
+
+
+def test_compiling_works_while_the_interpreter_shuts_down():
+    process = in_new_process("""
+        import atexit
+        atexit.register(lambda: print(increment()(np.ones(8, np.float32)).sum()))
+    """)
+    assert process.stdout == "16.0\n", process.stderr
 
 
 def test_routines_are_built_once_and_may_call_each_other():

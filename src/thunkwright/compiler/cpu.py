@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from thunkwright import cache
-from thunkwright.compiler.identity import cache_key
+from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.custom_calls.registry import is_registered
@@ -20,11 +20,11 @@ from thunkwright.thunks.tree import Program, Sequential
 def compile(request: Request) -> Executable:
     options = request.options
     target = find_target(options.cpu, options.threads)
-    host.start(lambda: cache.code(cache.key_of(find_target(), ["runtime"]), host.build_code))
+    host.start(lambda: cache.code(runtime_key(), host.build_code))
     with Progress() as progress:
         # A module is copied even on a hit, since the caller may edit it before asking for `.module`.
         source = request.program if isinstance(request.program, str) else request.verified_module()
-        key = cache_key(source, options, target)
+        key = program_key(source, options, target)
         if key and (stored := cache.read_image(key)) and not any(map(is_registered, stored[1])):
             return loader.load(stored[0], target, options, functools.partial(_explain, source, options, target))
 

@@ -1,24 +1,59 @@
 """What decides a compile's output, for the key of the disk cache."""
 
+import functools
+import hashlib
+import itertools
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import llvmlite
 import numpy as np
 
+import thunkwright
 from thunkwright import cache
 from thunkwright.ir import Computation, Module, Shape, ops
 from thunkwright.options import Options
-from thunkwright.target import Target
+from thunkwright.target import Target, find_target
 
 
-def cache_key(program: Module | str, options: Options, target: Target) -> str | None:
+def _source_stamps(directory: str) -> Iterator[tuple[str, int, int]]:
+    for item in os.scandir(directory):
+        if item.name.endswith(".py"):
+            yield item.path, item.stat().st_size, item.stat().st_mtime_ns
+        elif item.is_dir() and item.name != "__pycache__":
+            yield from _source_stamps(item.path)
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    """It includes our source files, so that an edited checkout never runs code from before the edit."""
+    versions = thunkwright.__version__, llvmlite.__version__, np.__version__, sys.version
+    return repr((versions, sorted(_source_stamps(os.path.dirname(thunkwright.__file__)))))
+
+
+def _key(target: Target, parts: Iterable[str | cache.Blob]) -> str:
+    digest = hashlib.sha256()
+    machine = repr(vars(target) | {"features": sorted(target.features)})
+    for part in itertools.chain([_compiler_identity(), machine], parts):
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8, "little"))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def runtime_key() -> str:
+    return _key(find_target(threads=1), ["runtime"])
+
+
+def program_key(program: Module | str, options: Options, target: Target) -> str | None:
     """None if the cache is off, or if the compile has to run: it writes dumps, or runs the user's code."""
     passes = sys.modules.get("thunkwright.passes")  # if it is not loaded, no rule has been added to it
     runs_users_code = options.passes or options.thunk_passes or (passes and passes.simplify.has_users_rules)
     if cache.folder() is None or options.dump_to or runs_users_code:
         return None
     parts = ["text", program] if isinstance(program, str) else ["module", *_describe(program)]
-    return cache.key_of(target, [repr(options), *parts])
+    return _key(target, [repr(options), *parts])
 
 
 def _describe(module: Module) -> Iterator[str | cache.Blob]:

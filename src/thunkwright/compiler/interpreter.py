@@ -12,6 +12,7 @@ from thunkwright.ir import Module
 from thunkwright.passes import Pipeline, lookup
 from thunkwright.runtime.arguments import Signature, nest
 from thunkwright.runtime.executable import Executable
+from thunkwright.runtime.limits import lack_of_memory, require_memory
 from thunkwright.thunks.tree import Sequential
 
 
@@ -21,11 +22,16 @@ def compile(request: Request) -> Executable:
     _expand(module, request)
     signature = Signature(names, [parameter.shape for parameter in module.entry.parameters])
     check_supported(module)
+    needed = _least_memory(module)
+    require_memory(needed)
     interpreter = Interpreter(module)
 
     def call(*arguments: Any) -> Any:
         leaves = iter(signature.check(*arguments))
-        return _owned(interpreter.run([nest(shape, leaves) for shape in signature.shapes]))
+        try:
+            return _owned(interpreter.run([nest(shape, leaves) for shape in signature.shapes]))
+        except MemoryError:
+            raise lack_of_memory(needed) from None
 
     return Executable(call, signature, 0, lambda: (module, Sequential([])))
 
@@ -41,6 +47,13 @@ def emit(request: Request, stage: str) -> str:
 def _expand(module: Module, request: Request) -> None:
     options = request.options
     Pipeline("interpreter", [*map(lookup, options.passes), *expand.for_interpreter(options)]).run(module, options)
+
+
+def _least_memory(module: Module) -> int:
+    """The arguments, and the largest value beside them. A broadcast counts in full, since its users may store it."""
+    parameters = dict.fromkeys(module.entry.parameters)
+    largest = max((x.shape.bytes for x in module.instructions() if x.shape.is_array and x not in parameters), default=0)
+    return sum(x.shape.bytes for x in parameters) + max(largest, module.entry.root.shape.bytes)
 
 
 def _owned(value: Any) -> Any:

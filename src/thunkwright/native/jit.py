@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from thunkwright.codegen.function import Function, module_text
@@ -12,7 +11,8 @@ from thunkwright.codegen.kernel import Kernel
 from thunkwright.native import symbols
 from thunkwright.native.linker import Code, Library
 from thunkwright.native.llvm import Translation
-from thunkwright.target import Target, usable_cores
+from thunkwright.native.workers import Workers
+from thunkwright.target import Target
 
 _BATCH_BYTES = 24_000  # of IR: enough to hide what LLVM spends on each module, and little enough to share out evenly
 
@@ -93,36 +93,33 @@ def build(
     functions: Iterable[Function], target: Target, verify: bool = False, report: Callable[[str], None] | None = None
 ) -> Code:
     """Compile `functions`, which may still be being generated. The code includes the routines that they need."""
-    with _lock, ThreadPoolExecutor(cores := usable_cores(), "thunkwright-llvm") as pool:
+    with _lock, closing(Workers()) as workers:
         known = _routine_units.setdefault(target, {})
         own: list[_Unit] = []
         fresh: dict[str, _Unit] = {}
-        running: deque[tuple[_Unit, Translation, Future[None]]] = deque()
+        pending: dict[Translation, _Unit] = {}
         done = 0
 
-        def collect() -> None:
+        def collect(leaving: int) -> None:
             nonlocal done
-            unit, translation, future = running.popleft()
-            future.result()
-            unit.image = translation.result()
-            done += len(unit.names)
-            if report:
-                report(f"{done} functions compiled")
+            for translation in workers.collect(leaving):
+                unit = pending.pop(translation)
+                unit.image = translation.result()
+                done += len(unit.names)
+                if report:
+                    report(f"{done} functions compiled")
 
-        try:
-            for batch, shared in _batches(with_routines(functions, known)):
-                unit, translation = _describe(batch), Translation(module_text(batch), target, verify=verify)
-                running.append((unit, translation, pool.submit(translation.generate)))
-                if shared:
-                    fresh |= dict.fromkeys(unit.names, unit)
-                else:
-                    own.append(unit)
-                while running and (running[0][2].done() or len(running) > 64 * cores):  # parsed modules are large
-                    collect()
-            while running:
-                collect()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for batch, shared in _batches(with_routines(functions, known)):
+            unit, text = _describe(batch), module_text(batch)
+            translation = Translation(text, target, verify=verify)
+            pending[translation] = unit
+            workers.submit(translation, more_to_come=len(text) >= _BATCH_BYTES or len(pending) > 1)
+            if shared:
+                fresh |= dict.fromkeys(unit.names, unit)
+            else:
+                own.append(unit)
+            collect(leaving=64 * workers.cores)  # parsed modules are large
+        collect(leaving=0)
         known |= fresh
         return _gather(own, known)
 

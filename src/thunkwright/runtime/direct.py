@@ -13,7 +13,8 @@ from thunkwright.runtime.core.driver import Run
 from thunkwright.runtime.core.entry import Leaf, Plan
 from thunkwright.runtime.core.language import WORD
 from thunkwright.runtime.host import address_of
-from thunkwright.runtime.image import Image, lack_of_memory
+from thunkwright.runtime.image import Image
+from thunkwright.runtime.limits import lack_of_memory
 from thunkwright.runtime.linked import Linked, aligned, lay_out
 
 

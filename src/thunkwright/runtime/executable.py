@@ -16,7 +16,7 @@ class Executable:
     """
 
     # A slot and not a method, so that a call goes straight to native code with no Python frame.
-    __slots__ = ("__call__", "__weakref__", "_explain", "_explained", "signature", "temp_bytes")
+    __slots__ = ("__call__", "__weakref__", "_explain", "_explained", "_signature", "temp_bytes")
     __call__: Callable[..., Any]
 
     def __init__(
@@ -27,7 +27,7 @@ class Executable:
         explain: Callable[[], tuple[Module, Sequential]],
     ) -> None:
         self.__call__ = call
-        self.signature = signature
+        self._signature = signature
         self.temp_bytes = temp_bytes
         self._explain = explain
         self._explained: tuple[Module, Sequential] | None = None
@@ -54,4 +54,4 @@ class Executable:
         return [self(*arguments[0])]
 
     def __repr__(self) -> str:
-        return f"<Executable({', '.join(map(str, self.signature.shapes))})>"
+        return f"<Executable({', '.join(map(str, self._signature.shapes))})>"

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from thunkwright.errors import LimitError
 from thunkwright.ir import Shape
 from thunkwright.native import jit
 from thunkwright.native.linker import Code
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.commands import COPY_KERNEL, Table
-from thunkwright.runtime.core import linux, threads
+from thunkwright.runtime.core import threads
 from thunkwright.runtime.core.driver import Command, Opcode
+from thunkwright.runtime.limits import require_memory
 from thunkwright.target import Target
 from thunkwright.thunks.tree import CommandBuffer, Conditional, HostCall, Program, Sequential, Thunk, While
 
@@ -44,24 +44,6 @@ class Image:
     @property
     def temp_bytes(self) -> int:
         return self.bytes_of("temp") + self.threads * self.local_bytes
-
-
-def require_memory(needed: int) -> None:
-    if needed > linux.memory_bytes():
-        raise lack_of_memory(needed)
-
-
-def lack_of_memory(needed: int) -> LimitError:
-    limit = linux.memory_bytes()
-    have = "there is only" if needed > limit else "too little is free of"
-    return LimitError(
-        f"the program needs {_amount(needed)} of memory, and {have} {_amount(limit)}",
-        remedy="use smaller arrays, donate arguments, or run it with more memory",
-    )
-
-
-def _amount(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB ({size} bytes)"
 
 
 def _native_parts(thunk: Thunk) -> Iterator[Thunk]:

@@ -10,7 +10,8 @@ from thunkwright.runtime import host
 from thunkwright.runtime.arguments import Signature
 from thunkwright.runtime.direct import make_builtin
 from thunkwright.runtime.executable import Executable
-from thunkwright.runtime.image import Image, require_memory
+from thunkwright.runtime.image import Image
+from thunkwright.runtime.limits import require_memory
 from thunkwright.runtime.linked import Linked
 from thunkwright.runtime.stepping import Stepper
 from thunkwright.target import Target, runs_here

@@ -10,7 +10,8 @@ from thunkwright.runtime import guards
 from thunkwright.runtime.arguments import Array, dims_of, nest
 from thunkwright.runtime.core.driver import Command, Run
 from thunkwright.runtime.host import address_of
-from thunkwright.runtime.image import Image, lack_of_memory
+from thunkwright.runtime.image import Image
+from thunkwright.runtime.limits import lack_of_memory
 from thunkwright.runtime.linked import Linked, aligned
 from thunkwright.thunks.tree import Conditional, HostCall, Sequential, Slice, Thunk, While
 
