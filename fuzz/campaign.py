@@ -14,7 +14,7 @@ from fuzz.generate import generate
 from fuzz.scope import ELEMENT_TYPES
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
-from thunkwright.ir import ops
+from thunkwright.ir import Module, ops
 
 _NEVER_RUN = ("elided-constant", "uninterpreted")
 _SHRINKS_PER_KIND = {"wrong": 60, "hang": 0}  # a wrong value shows its cause only once it is shrunk
@@ -52,8 +52,11 @@ def run(seeds: Iterable[int], mutants: Iterable[int], settings: Settings, folder
 def _check_seed(seed: int, settings: Settings, announce: Callable[[str], None]) -> Failure | list[str]:
     announce("generator")
     case, module = generate(seed, settings.xla)
-    reached = [name for x in module.instructions() for name in (x.op.opcode, x.shape.dtype.name)]
-    return check(case, settings, announce) or list(dict.fromkeys(reached))
+    return check(case, settings, announce) or reached_by(module)
+
+
+def reached_by(module: Module) -> list[str]:
+    return list(dict.fromkeys(name for x in module.instructions() for name in (x.op.opcode, x.shape.dtype.name)))
 
 
 def _try_module(worker: Worker, seed: int, settings: Settings, folder: Path, report: Report) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import thunkwright as tw
-from fuzz.cases import Case, Tolerance
+from fuzz.cases import Case
 from thunkwright.ir import Builder, Instr, Module, ops
 
 
@@ -60,7 +60,7 @@ def _returning(case: Case, names: Sequence[str]) -> Case:
 
 def _as_argument(case: Case, name: str) -> Case | None:
     module = tw.parse(case.text)
-    if name not in _computed(module) or case.tolerances.get(name, Tolerance())[1:] != (0, 0):
+    if name not in _computed(module):
         return None
     probe = _returning(case, [name])
     try:

@@ -11,14 +11,13 @@ from fuzz.checks import Failure
 
 
 class Worker:
-    def __init__(self, timeout: float = 120) -> None:
+    def __init__(self) -> None:
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["fuzz.campaign"])
-        self._timeout = timeout
         self._stage = self._context.Array("c", 32, lock=False)
         self._process: Any = None
 
-    def run(self, job: Callable[..., Any], *args: Any) -> Any:
+    def run(self, job: Callable[..., Any], *args: Any, timeout: float = 120) -> Any:
         """What `job(*args, announce)` returns, or a `Failure` at the last stage that it announced."""
         if self._process is None:
             self._pipe, far_end = self._context.Pipe()
@@ -27,7 +26,7 @@ class Worker:
             far_end.close()
         try:
             self._pipe.send((job, args))
-            if self._pipe.poll(self._timeout):
+            if self._pipe.poll(timeout):
                 return self._pipe.recv()
             kind = "hang"
         except (EOFError, OSError):

@@ -35,6 +35,8 @@ def exact(s: Scope) -> Array:
     operands = s.shuffled([x, *[_partner(s, x) for _ in range(cls.arity - 1)]])
     if cls is ops.Divide:
         operands[1] = s.settled(operands[1])
+    if s.draft.portable and cls is ops.Divide and x.dtype.is_integer:  # XLA takes x / x for 1, even at 0
+        operands[0] += 1
     if s.draft.portable and cls is ops.Power:  # XLA looks at only the low bits of an exponent
         operands[1] &= 7
     if s.draft.portable and (

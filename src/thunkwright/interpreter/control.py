@@ -4,7 +4,7 @@ import numpy as np
 
 from thunkwright.interpreter.machine import Step, Value, rule
 from thunkwright.interpreter.numbers import Array, convert
-from thunkwright.ir import ops
+from thunkwright.ir import Computation, Instr, ops
 
 
 @rule(ops.Constant)
@@ -53,9 +53,33 @@ def _map(op: ops.Map, step: Step, *args: Array) -> Array:
 
 @rule(ops.While)
 def _while(op: ops.While, step: Step, state: Value) -> Value:
-    while step.machine.call(op.condition, [state]):
-        state = step.machine.call(op.body, [state])
+    machine, updates = step.machine, _updates_in_place(op.body)
+    if updates:  # without this, a loop that stacks its outputs would take quadratic time
+        state = tuple(x.copy() if slot in updates else x for slot, x in enumerate(state))
+        machine.writable.update({update: state[slot] for slot, update in updates.items()})
+    try:
+        while machine.call(op.condition, [state]):
+            state = machine.call(op.body, [state])
+    finally:
+        for update in updates.values():
+            machine.writable.pop(update, None)
     return state
+
+
+def _updates_in_place(body: Computation) -> dict[int, Instr]:
+    """The slots of a loop's state that nothing reads but one update, whose result goes only back into that slot."""
+    reads, root = body.parameters[0].users, body.root
+    slots = [read.op.index for read in reads if isinstance(read.op, ops.GetTupleElement)]
+    if not isinstance(root.op, ops.Tuple) or len(slots) != len(reads):
+        return {}
+    updates = {}
+    for slot, read in zip(slots, reads, strict=True):
+        update = root.operands[slot]
+        if isinstance(update.op, ops.DynamicUpdateSlice) and update.operands[0] is read and slots.count(slot) == 1:
+            uses = [operand for user in (*read.users, *update.users) for operand in user.operands]
+            if uses.count(read) == uses.count(update) == 1:
+                updates[slot] = update
+    return updates
 
 
 @rule(ops.Conditional)

@@ -35,7 +35,7 @@ def _gather(op: ops.Gather, step: Step, x: Array, indices: Array) -> Array:
     starts = _starts(indices, x.ndim, op.index_vector_dim, op.start_index_map, batching)
     clamped = [np.clip(start, 0, n - size) for start, n, size in zip(starts, x.shape, op.slice_sizes, strict=True)]
     dropped = [d - x.ndim for d in op.collapsed_slice_dims + op.operand_batching_dims]
-    taken = windows(x, op.slice_sizes)[tuple(clamped)].squeeze(tuple(dropped))
+    taken: Array = windows(x, op.slice_sizes)[tuple(clamped)].squeeze(tuple(dropped))
     return np.moveaxis(taken, range(-len(op.offset_dims), 0), op.offset_dims)
 
 

@@ -64,11 +64,11 @@ def _convolution(op: ops.Convolution, step: Step, x: Array, kernel: Array) -> Ar
     x = np.moveaxis(x, (2, 3), (1, -1)).reshape(groups, batch, *x.shape[4:], inputs)
     spans = [(w.size - 1) * w.window_dilation + 1 for w in window]
     every = slice(None)
-    starts = [every, every, *[slice(None, None, w.stride) for w in window], 0]
-    taps = [0, 0, *[slice(None, None, w.window_dilation) for w in window], every]
+    starts: list[Any] = [every, every, *[slice(None, None, w.stride) for w in window], 0]
+    taps: list[Any] = [0, 0, *[slice(None, None, w.window_dilation) for w in window], every]
     patches = windows(x, [1, 1, *spans, inputs])[(*starts, *taps)]  # [group, batch, *places, *taps, input]
 
-    kernel = np.flip(kernel, [2 + d for d, w in enumerate(window) if w.reversed])
+    kernel = np.flip(kernel, tuple(2 + d for d, w in enumerate(window) if w.reversed))
     kernel = np.moveaxis(kernel.reshape(groups, outputs // groups, *kernel.shape[1:]), (2, 1), (-2, -1))
     sizes = [w.size for w in window]
     looped = next((d for d in range(rank) if patches.size // math.prod(sizes[:d]) <= _PATCH_ELEMENTS), rank)

@@ -12,7 +12,7 @@ from thunkwright.interpreter.numbers import Array
 from thunkwright.ir import Computation, DType, Instr, Module, Shape, ops
 from thunkwright.ir.graph import called_from
 
-Value = Any  # an ndarray, or nested tuples of them; never written once made
+Value = Any  # an ndarray, or nested tuples of them; read-only, but for `Machine.writable`
 Rule = Callable[..., Value]  # (op, step, *operand values)
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
@@ -55,6 +55,7 @@ class Machine:
     def __init__(self) -> None:
         self._plans: dict[Computation, list[tuple[Step, Rule, list[Instr]]]] = {}
         self._liftable: dict[Computation, bool] = {}
+        self.writable: dict[Instr, Array] = {}  # the array that an update may overwrite, while its loop runs
         self._rng_counter = INITIAL_RNG_COUNTER
         self._rng_lock = threading.Lock()
 

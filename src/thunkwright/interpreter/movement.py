@@ -64,7 +64,7 @@ def _reverse(op: ops.Reverse, step: Step, x: Array) -> Array:
 
 @rule(ops.Slice)
 def _slice(op: ops.Slice, step: Step, x: Array) -> Array:
-    return x[(*[slice(*bounds) for bounds in op.slice], ...)]
+    return np.asarray(x[tuple(slice(*bounds) for bounds in op.slice)])
 
 
 @rule(ops.Pad)
@@ -79,11 +79,11 @@ def _concatenate(op: ops.Concatenate, step: Step, *parts: Array) -> Array:
 
 @rule(ops.DynamicSlice)
 def _dynamic_slice(op: ops.DynamicSlice, step: Step, x: Array, *starts: Array) -> Array:
-    return x[(*_clamped_window(x, starts, op.dynamic_slice_sizes), ...)]
+    return np.asarray(x[_clamped_window(x, starts, op.dynamic_slice_sizes)])
 
 
 @rule(ops.DynamicUpdateSlice)
 def _dynamic_update_slice(op: ops.Op, step: Step, x: Array, update: Array, *starts: Array) -> Array:
-    result = x.copy()
-    result[(*_clamped_window(x, starts, update.shape), ...)] = update
+    result = x if step.machine.writable.get(step.instr) is x else x.copy()
+    result[_clamped_window(x, starts, update.shape)] = update
     return result

@@ -49,7 +49,8 @@ def _threefry_bits(key: int, counter: int, shape: Shape) -> tuple[Array, int]:
 
 def _threefry(key: int, counters: Array) -> tuple[Array, Array]:
     keys = [key & _LOW_32, key >> 32, (key ^ key >> 32 ^ 0x1BD11BDA) & _LOW_32]
-    a, b = counters.astype(np.uint32) + keys[0], (counters >> 32).astype(np.uint32) + keys[1]
+    a: Array = counters.astype(np.uint32) + keys[0]
+    b: Array = (counters >> 32).astype(np.uint32) + keys[1]
     for group in range(1, 6):
         for distance in _ROTATIONS[(group - 1) % 2]:
             a = a + b
