@@ -157,6 +157,8 @@ def _write_array(array: NDArray[Any]) -> str:
 def _to_words(values: NDArray[Any], dtype: DType) -> list[str]:
     if dtype.is_complex:
         parts = _to_words(values.view(dtype.real.numpy), dtype.real)
+        # The shortest digits of the largest f32 lie just above it, which XLA refuses in a complex number.
+        parts = [part.replace("3.4028235e+38", "3.4028234e+38") for part in parts] if dtype.bits == 64 else parts
         return [f"({real}, {imaginary})" for real, imaginary in zip(parts[::2], parts[1::2], strict=True)]
     if dtype is dtypes.PRED:
         return ["true" if value else "false" for value in values.tolist()]
