@@ -176,7 +176,7 @@ class OperationParser(AttributeParser):
         kind = _OTHER_SPELLINGS.get(name, kind)
         if kind != "return" and kind not in self._known:
             close = difflib.get_close_matches(short or name, list(self._known), 1, 0.75)
-            remedy = f"did you mean {close[0]}?" if close and kind else "only StableHLO, CHLO and func ops are read"
+            remedy = f"did you mean {close[0]}?" if close and kind else "convert the program to StableHLO ops first"
             raise UnsupportedError(f"op {name} is not supported", location=location, remedy=remedy)
         self._kinds[name] = kind
         return kind
