@@ -1,4 +1,4 @@
-"""Runs a module after the expansions, on the interpreter and on the native backend."""
+"""Runs a module on the interpreter, before and after the expansions that native backends need."""
 
 import numpy as np
 

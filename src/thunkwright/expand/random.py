@@ -119,10 +119,10 @@ def expand_rng(b: Builder, instr: Instr) -> Instr:
     if not dtype.is_float:
         span = (second.view(word) - first.view(word)).maximum(1)
         return (first + (bits % span).view(wide)).to(dtype).instr
-    precision = ml_dtypes.finfo((wide if normal else dtype).numpy).nmant
+    precision: int = ml_dtypes.finfo((wide if normal else dtype).numpy).nmant
     unit = (bits >> word.bits - precision).to(wide) * 2.0**-precision
     if normal:  # Box and Muller's transform
-        radius: Array = ((1 - unit[0]).apply(ops.Log()) * -2).apply(ops.Sqrt())
+        radius = ((-unit[0] + 1).apply(ops.Log()) * -2).apply(ops.Sqrt())
         return (first + second * radius * (unit[1] * math.tau).apply(ops.Cos())).to(dtype).instr
     x = (first + (second - first) * unit).to(dtype)
     return where(x < second.to(dtype), x, first.to(dtype)).instr  # rounding may reach the excluded bound
