@@ -1,0 +1,71 @@
+"""The arrays of a computation, seen through the instructions that only pass them on."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from thunkwright.ir import Computation, Instr, Shape, ops
+from thunkwright.loops.plan import plan_of
+
+Value = tuple[Instr, int]  # the instruction that defines it, and which leaf of its shape
+_SAME_LEAVES = (ops.Bitcast, ops.OptBarrier, ops.AddDependency, ops.Copy)
+
+
+def leaf_shapes(shape: Shape) -> list[Shape]:
+    return [leaf for _, leaf in shape.leaves()] if shape.is_tuple else [shape]
+
+
+def only_forwards(instr: Instr) -> bool:
+    return isinstance(instr.op, (ops.Tuple, ops.GetTupleElement, *_SAME_LEAVES))
+
+
+class Values:
+    """`of[instr]` lists the value in each leaf of the instruction's shape. `known` caches those of loop bodies."""
+
+    def __init__(self, computation: Computation, known: dict[Computation, "Values"]) -> None:
+        self.computation, self._known = computation, known
+        self.of: dict[Instr, list[Value]] = {}
+        self._starts: dict[Instr, list[int]] = {}
+        for instr in computation.instructions:
+            self.of[instr] = self._leaves(instr)
+        self.results = self.of[computation.root]
+
+    @staticmethod
+    def cached(computation: Computation, known: dict[Computation, "Values"]) -> "Values":
+        if computation not in known:
+            known[computation] = Values(computation, known)
+        return known[computation]
+
+    def _leaves(self, instr: Instr) -> list[Value]:
+        op = instr.op
+        if isinstance(op, ops.Tuple):
+            return self.operands(instr)
+        if isinstance(op, _SAME_LEAVES):
+            return self.of[instr.operands[0]]
+        if isinstance(op, ops.GetTupleElement):
+            [whole] = instr.operands
+            if whole not in self._starts:
+                starts = self._starts[whole] = [0]
+                for element in whole.shape.elements:
+                    starts.append(starts[-1] + len(leaf_shapes(element)))
+            return self.of[whole][self._starts[whole][op.index] : self._starts[whole][op.index + 1]]
+        if isinstance(op, ops.While):
+            unchanged = Values.cached(op.body, self._known).unchanged
+            return [value if unchanged[n] else (instr, n) for n, value in enumerate(self.of[instr.operands[0]])]
+        return [(instr, number) for number in range(len(leaf_shapes(instr.shape)))]
+
+    def operands(self, instr: Instr) -> list[Value]:
+        return [value for operand in instr.operands for value in self.of[operand]]
+
+    @cached_property
+    def unchanged(self) -> list[bool]:
+        """For a loop body: the leaves that it hands on as they came."""
+        return [
+            after == before for after, before in zip(self.results, self.of[self.computation.parameters[0]], strict=True)
+        ]
+
+    def overwrites(self, instr: Instr) -> Iterator[tuple[int, int]]:
+        """(result leaf, operand leaf) where the result starts as the operand and is changed in place."""
+        if isinstance(instr.op, ops.Fusion):
+            yield from plan_of(instr).updates
+        elif isinstance(instr.op, ops.While):
+            yield from ((number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr)

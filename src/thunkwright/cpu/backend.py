@@ -1,0 +1,108 @@
+"""The CPU's part of the pipeline, and its choice of kernels."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from thunkwright.buffers.alternate import alternate_loop_buffers
+from thunkwright.buffers.assign import assign_buffers
+from thunkwright.buffers.schedule import schedule
+from thunkwright.buffers.steps import Buffer, Loop, Run, View
+from thunkwright.codegen.kernel import Implementation, Kernel
+from thunkwright.cpu import custom_calls, library, serial
+from thunkwright.cpu.loops.grids import GridEmitter
+from thunkwright.cpu.matmul.prepare import PrepareMatmuls, is_matmul
+from thunkwright.cpu.reductions import rewrite_reductions
+from thunkwright.emit import Call, emit_program
+from thunkwright.errors import UnsupportedError
+from thunkwright.fusion import Fuse
+from thunkwright.ir import Instr, Module, Shape, dtypes, ops
+from thunkwright.loops.lower import Lowering
+from thunkwright.loops.nodes import Grid
+from thunkwright.loops.printer import print_grid
+from thunkwright.options import Options
+from thunkwright.passes import PassLike, cse
+from thunkwright.passes.hoisting import hoist_invariants
+from thunkwright.target import Target
+from thunkwright.thunks.tree import Program
+
+_FIRST_RNG_STATE = 0x7012395
+
+
+def passes(target: Target, options: Options) -> list[PassLike]:
+    return [
+        custom_calls.prepare,
+        library.prepare,
+        rewrite_reductions,
+        PrepareMatmuls(target),
+        cse,  # of packed operands
+        hoist_invariants,
+        Fuse(target, is_matmul),
+        alternate_loop_buffers,  # after fusion, which decides what can be updated in place
+        schedule,
+    ]
+
+
+def emit(module: Module, target: Target, options: Options) -> Program:
+    return emit_program(module, assign_buffers(module, options.donate), _Emitter(target), options.guard_pages)
+
+
+def print_loops(module: Module) -> str:
+    """The loop IR of every fusion in an optimised module."""
+    fusions = [instr for instr in module.instructions() if isinstance(instr.op, ops.Fusion)]
+    return "\n".join(f"// {instr}\n{print_grid(grid)}\n" for instr in fusions for grid in Lowering(instr).grids)
+
+
+def _fingerprint(instr: Instr) -> Hashable:
+    """Equal for instructions that the same kernels can run, as those of a model's layers."""
+    if not isinstance(instr.op, ops.Fusion):
+        return instr.op, instr.shape, *(operand.shape for operand in instr.operands)
+    numbers = {inner: number for number, inner in enumerate(instr.op.calls.instructions)}
+    body = [(inner.op, inner.shape, *map(numbers.__getitem__, inner.operands)) for inner in numbers]
+    return instr.attributes["backend_config"], *body
+
+
+def _kernel(name: str, grid: Grid) -> Kernel:
+    return Kernel(name, lambda frame: GridEmitter(grid, frame).emit(), grid.task.extent)
+
+
+class _Emitter:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._implementations: dict[Hashable, Implementation] = {}
+        self._rng_state = Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
+
+    def calls(self, run: Run) -> Sequence[Call]:
+        instr, outputs = run.instr, run.outputs
+        found = (
+            custom_calls.implement(instr, self._target) if isinstance(instr.op, ops.CustomCall) else self._find(instr)
+        )
+        if not isinstance(found, Implementation):
+            return [Call(found, run.inputs, outputs)]
+        if isinstance(instr.op, ops.RngGetAndUpdateState):
+            outputs = [*outputs, View(self._rng_state, instr.shape)]
+        elif size := found.workspace_bytes:
+            outputs = [*outputs, View(Buffer(size), Shape(dtypes.U8, (size,)))]
+        return [Call(kernel, run.inputs, outputs) for kernel in found.kernels]
+
+    def loop_as_call(self, loop: Loop) -> Call | None:
+        return serial.loop_as_call(loop, self.calls)
+
+    def _find(self, instr: Instr) -> Implementation:
+        key = _fingerprint(instr)
+        if (found := self._implementations.get(key)) is None:
+            found = self._implementations[key] = self._implement(instr)
+        return found
+
+    def _implement(self, instr: Instr) -> Implementation:
+        if isinstance(instr.op, ops.Fusion):
+            lowering = Lowering(instr)
+            name = "_".join(dict.fromkeys(stage.kind for stage in lowering.plan.stages))
+            return Implementation([_kernel(name, grid) for grid in lowering.grids], lowering.workspace_bytes)
+        if isinstance(instr.op, library.HANDLES):
+            return library.implement(instr, self._target)
+        raise UnsupportedError(
+            f"the cpu backend has no code for {instr.op.opcode} ({instr.name})",
+            location=instr.location,
+            remedy="if passes are disabled, enable those that expand and fuse it",
+        )

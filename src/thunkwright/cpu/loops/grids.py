@@ -1,0 +1,58 @@
+"""A grid as a kernel: each task walks its share of the blocks."""
+
+from collections.abc import Sequence
+
+from thunkwright.codegen.kernel import Frame
+from thunkwright.codegen.memory import Pointer
+from thunkwright.cpu.loops.addressing import Addressing
+from thunkwright.cpu.loops.nests import NestEmitter
+from thunkwright.cpu.matmul.tiles import emit_matmul
+from thunkwright.ir.dtypes import U8, U64
+from thunkwright.loops.nodes import Buffer, Grid, Matmul, Nest, Stage
+
+STACK_BYTES = 512  # smaller local buffers go on the stack, from where LLVM can move them to registers
+
+
+class GridEmitter:
+    def __init__(self, grid: Grid, frame: Frame) -> None:
+        self._grid, self._frame, self._fn = grid, frame, frame.fn
+        self._addressing = Addressing(frame.fn)
+        self._locals: dict[str, Pointer] = {}  # by name: smaller blocks use the memory of the first region's
+
+    def emit(self) -> None:
+        grid, fn, task = self._grid, self._fn, self._frame.task
+        self._addressing.bound[grid.task] = task
+        self._stages(grid.prologue, 1)
+        total, tasks = sum(region.blocks for region in grid.regions), grid.task.extent
+        if total == 1:
+            self._stages(grid.regions[0].stages, 1)
+            return
+        first, end = (0, total) if tasks == 1 else (task * total / tasks, (task + 1) * total / tasks)
+        with fn.loop(first, end) as block:
+            start = 0
+            for region in grid.regions:
+                number = (block - start).to(U64)
+                with fn.when(number < region.blocks) if len(grid.regions) > 1 else fn.scope():
+                    for var in reversed(region.grid):
+                        self._addressing.bound[var], number = number % var.extent, number / var.extent
+                    self._stages(region.stages, region.blocks)
+                start += region.blocks
+
+    def _stages(self, stages: Sequence[Stage], repeats: int) -> None:
+        for stage in stages:
+            with self._fn.scope():
+                emitter = NestEmitter(self._addressing, self._pointer)
+                if isinstance(stage, Nest):
+                    emitter.nest(stage, repeats)
+                elif isinstance(stage, Matmul):
+                    emit_matmul(stage, self._addressing, self._pointer, emitter.fixed_offset)
+                else:
+                    emitter.prefix(stage)
+
+    def _pointer(self, buffer: Buffer) -> Pointer:
+        if buffer.space == "argument":
+            return (self._frame.argument(buffer.number, U8) + buffer.start).cast(buffer.dtype)
+        if buffer.name not in self._locals:
+            allocate = self._fn.stack if buffer.size * buffer.dtype.size <= STACK_BYTES else self._frame.local
+            self._locals[buffer.name] = allocate(buffer.dtype, buffer.size)
+        return self._locals[buffer.name]

@@ -1,0 +1,322 @@
+"""Emits a nest. Unrolled copies of the body advance in step, so they share loads and the loops of their reductions."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+from thunkwright.codegen import elements
+from thunkwright.codegen.function import Variable
+from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.values import Value, any_lane, multiply_add, select
+from thunkwright.cpu.loops.addressing import Addressing, Lanes
+from thunkwright.cpu.loops.schedule import Level, Schedule, weight
+from thunkwright.ir import Computation, dtypes, ops
+from thunkwright.loops import idioms
+from thunkwright.loops.index import ZERO, Affine, Atom, Lookup, Var
+from thunkwright.loops.nodes import Apply, Buffer, Const, Expr, Fold, Load, Nest, Pick, Prefix, Where, in_order, lookups
+
+Point = dict[Var, Affine]  # what each loop variable stands for, in one copy of the body
+Result = TypeVar("Result")
+_WORTH_SKIPPING = 12  # instructions
+
+
+def _eager_inputs(node: Expr) -> Sequence[Expr]:
+    if type(node) is Fold:
+        return node.initial
+    return lookups(node.indices) if type(node) is Where else node.inputs
+
+
+class NestEmitter:
+    def __init__(self, addressing: Addressing, pointers: Callable[[Buffer], Pointer]) -> None:
+        self.fn, self.addressing, self._pointers = addressing.fn, addressing, pointers
+        self._known: dict[Hashable, Sequence[Value]] = {}
+        self._frozen: dict[Buffer, Pointer] = {}
+        self._folds: dict[Fold, list[Level]] = {}
+        self._user_counts = Counter[Expr]()
+
+    def nest(self, nest: Nest, repeats: int) -> None:
+        schedule = Schedule(nest, self.fn.target, repeats)
+        self._folds = schedule.folds
+        self._prepare(schedule.nodes, [store.buffer for store in nest.stores])
+        ordered = [level for level in schedule.loops if level.var in nest.ordered]
+
+        def store(points: list[Point]) -> None:
+            self.evaluate(nest.roots, points)
+            for one in nest.stores:
+                values = {self.resolve(one.offset, point): self.value(one.value, point) for point in points}
+                self.addressing.store_all(self._pointers(one.buffer), values)
+
+        def guarded(points: list[Point]) -> None:
+            guard: AbstractContextManager[None] = nullcontext()
+            if nest.condition:
+                self.evaluate([nest.condition], points)
+                guard = self._scoped(self.fn.when(self.value(nest.condition, points[0])))
+            with guard:
+                self._sweep(schedule.loops[len(ordered) :], points, store)
+
+        self._sweep(ordered, [{}], guarded)
+
+    def prefix(self, prefix: Prefix) -> None:
+        """Each vector is summed within itself in log2(lanes) steps, then joined to what came before."""
+        store, (*outer, along) = prefix.store, prefix.loops
+        dtype, target = store.buffer.dtype, self.fn.target
+        as_nest = Nest(prefix.loops, (store,), frozenset(prefix.loops))
+        self._folds = Schedule(as_nest, target, 1).folds
+        self._prepare(in_order([store.value, prefix.initial]), [store.buffer])
+        width = min(16, max(1, target.vector_bytes // dtype.real.size), 1 << (along.extent - 1).bit_length())
+        neutral = self.fn.element(idioms.identity(prefix.combine, dtype))
+
+        def row(points: list[Point]) -> None:
+            self.evaluate([prefix.initial], points)
+            carry = self.fn.variable(self.value(prefix.initial, points[0]).splat(width))
+
+            def vector(points: list[Point]) -> None:
+                for point in points:
+                    self.evaluate([store.value], [point])
+                    lanes = self.addressing.lanes_of(point[along])
+                    x = _widened(self.value(store.value, point), width)
+                    for shift in (1 << k for k in range(width.bit_length() - 1)):
+                        earlier = neutral.splat(width).shuffle(range(width - shift, 2 * width - shift), x)
+                        x = elements.apply(prefix.combine, [earlier, x], dtype)
+                    before = carry.get()
+                    carry.set(elements.apply(prefix.combine, [before, x.shuffle([width - 1] * width)], dtype))
+                    x = elements.apply(prefix.combine, [before, x], dtype).shuffle(range(lanes.width if lanes else 1))
+                    self.addressing.store_all(self._pointers(store.buffer), {self.resolve(store.offset, point): x})
+
+            self._sweep([Level(along, along.extent, width=width, masked=target.has_masks)], points, vector)
+
+        self._sweep([Level(var, var.extent) for var in outer], [{}], row)
+
+    def fixed_offset(self, offset: Affine) -> Affine:
+        """An offset with its lookups computed. They must not depend on the stage's loops."""
+        sources = lookups([offset])
+        nodes = in_order(sources)
+        self._folds = {x: [Level(var, var.extent) for var in x.loops] for x in nodes if isinstance(x, Fold)}
+        self._prepare(nodes, [])
+        self.evaluate(sources, [{}])
+        return self.resolve(offset, {})
+
+    def _prepare(self, nodes: list[Expr], written: list[Buffer]) -> None:
+        self._user_counts = Counter(x for node in nodes for x in node.inputs)
+        for node in nodes:
+            if isinstance(node, Load):
+                pointer = self._pointers(node.buffer)
+                self._frozen[node.buffer] = pointer if node.buffer in written else pointer.frozen()
+
+    @contextmanager
+    def _scoped(self, scope: AbstractContextManager[Result]) -> Iterator[Result]:
+        """Values that are made in a scope are forgotten with it."""
+        count = len(self._known)
+        with scope as result:
+            yield result
+        while len(self._known) > count:
+            self._known.popitem()
+
+    def _sweep(self, levels: Sequence[Level], points: list[Point], visit: Callable[[list[Point]], None]) -> None:
+        if not levels:
+            visit(points)
+            return
+        level, addressing = levels[0], self.addressing
+        width, span = level.width, level.width * level.unroll
+        fixed = dict.fromkeys(level.absorbed, ZERO)
+
+        def lanes(used: int, remaining: Value | None = None) -> Affine:
+            return (
+                addressing.new_lanes(used, width if level.masked else used, remaining).var.index if used > 1 else ZERO
+            )
+
+        def cover(start: Affine, count: int, whole: Affine) -> None:
+            starts = [
+                start + at + (whole if count - at >= width else lanes(count - at)) for at in range(0, count, width)
+            ]
+            self._sweep(levels[1:], [p | fixed | {level.var: at} for p in points for at in starts], visit)
+
+        turns, rest = divmod(level.extent, span)
+        if level.one_body and rest and turns:
+            with self._scoped(self.fn.loop(0, turns + 1)) as turn:
+                cover(addressing.counter(turn, turns + 1) * span, span, lanes(width, level.extent - turn * span))
+        elif level.is_unrolled:
+            cover(ZERO, level.extent, lanes(width))
+        else:
+            with self._scoped(self.fn.loop(0, turns)) as turn:
+                cover(addressing.counter(turn, turns) * span, span, lanes(width))
+            if rest:
+                cover(ZERO + turns * span, rest, lanes(width))
+
+    def _key(self, node: Expr, point: Point) -> Hashable:
+        return node, *map(point.get, node.variables)
+
+    def value(self, node: Expr, point: Point) -> Value:
+        return self._known[self._key(node, point)][0]
+
+    def _lanes(self, node: Expr, point: Point) -> Lanes | None:
+        found = (self.addressing.lanes_of(point[var]) for var in node.variables if var in point)
+        return next(filter(None, found), None)
+
+    def resolve(self, index: Affine, point: Point) -> Affine:
+        """The index in terms of run-time values."""
+
+        def value_of(atom: Atom) -> Affine:
+            if type(atom) is Lookup:
+                value = elements.widen(self.value(atom.source, point))
+                return self.addressing.clamped(value, atom.high, self._lanes(atom.source, point))
+            return point.get(atom) or atom.index  # type: ignore[call-overload, no-any-return]
+
+        return index.substitute(value_of)
+
+    def evaluate(self, roots: Sequence[Expr], points: list[Point]) -> None:
+        known = self._known
+        for node in in_order(roots, _eager_inputs) if points else ():
+            missing = {key: point for point in points if (key := self._key(node, point)) not in known}
+            if missing:
+                known.update(zip(missing, self._compute(node, list(missing.values())), strict=True))
+
+    def _compute(self, node: Expr, points: list[Point]) -> Sequence[Sequence[Value]]:
+        if type(node) is Apply:
+            return [[elements.apply(node.op, [self.value(x, p) for x in node.inputs], node.dtype)] for p in points]
+        if type(node) is Load:
+            offsets = [self.resolve(node.offset, point) for point in points]
+            return [[x] for x in self.addressing.load_all(self._frozen[node.buffer], node.buffer.size, offsets)]
+        if type(node) is Const:
+            return [[self.fn.element(node.value)]]
+        if type(node) is Pick:
+            return [[self._known[self._key(node.inputs[0], point)][node.number]] for point in points]
+        if type(node) is Fold:
+            return self._fold(node, points)
+        if type(node) is Where:
+            return [[x] for x in self._where(node, points)]
+        return [[self.addressing.number(self.resolve(node.indices[0], point), node.dtype)] for point in points]
+
+    def _where(self, node: Where, points: list[Point]) -> list[Value]:
+        conditions = [self._condition(node, point) for point in points]
+        sides = []
+        for side, wanted in ((node.inside, True), (node.outside, False)):
+            shared, skippable = self._shared_parts(side)
+            needing = [(p, c) for p, c in zip(points, conditions, strict=True) if c.uniform in (None, wanted)]
+            self.evaluate(shared if skippable else [side], [p for p, _ in needing])
+            self.evaluate([side], [p for p, c in needing if c.uniform is not None])
+            sides.append({id(p): self._side(side, p, c if wanted else ~c) for p, c in needing})
+        inside, outside = sides
+        return [
+            select(c, inside[id(p)], outside[id(p)]) if c.uniform is None else (inside if c.uniform else outside)[id(p)]
+            for p, c in zip(points, conditions, strict=True)
+        ]
+
+    def _condition(self, node: Where, point: Point) -> Value:
+        tests = []
+        for index, limit in zip(node.indices, node.limits, strict=True):
+            index = self.resolve(index, point)
+            if index.high < 0 or index.low >= limit:
+                return self.fn.constant(dtypes.PRED, False)
+            if index.low < 0 or index.high >= limit:
+                tests.append(self.addressing.within(index, limit))
+        tests.sort(key=lambda test: (test.lanes, test.depth))
+        return functools.reduce(Value.__and__, tests) if tests else self.fn.constant(dtypes.PRED, True)
+
+    def _shared_parts(self, side: Expr) -> tuple[list[Expr], bool]:
+        """What others need of one side of a choice anyway, and whether the rest is worth jumping over."""
+        parts = in_order([side])
+        counts = Counter([side, *(x for part in parts for x in part.inputs)])
+        shared = [part for part in parts if counts[part] < self._user_counts[part] and part.variables <= side.variables]
+        return shared, sum(map(weight, set(parts) - set(in_order(shared)))) > _WORTH_SKIPPING
+
+    def _side(self, side: Expr, point: Point, needed: Value) -> Value:
+        if self._key(side, point) in self._known:
+            return self.value(side, point)
+        lanes = self._lanes(side, point)
+        result = self.fn.variable(self.fn.constant(side.dtype, 0, lanes.width if lanes else 1))
+        with self._scoped(self.fn.when(any_lane(needed))):
+            self.evaluate([side], [point])
+            result.set(self.value(side, point))
+        return result.get()
+
+    def _fold(self, fold: Fold, points: list[Point]) -> list[list[Value]]:
+        levels, combine = self._folds[fold], fold.combine
+        across = levels[-1] if levels and levels[-1].width > 1 else None  # the lanes hold parts of one reduction
+        copies = math.prod(level.unroll for level in levels)
+        chains = (
+            1 if isinstance(combine, Computation) else across.unroll if across else min(copies // 3, 4 // len(points))
+        )
+        looping = not all(level.is_unrolled for level in levels)
+        totals: list[list[list[Value]]] = []  # per point, per chain, per accumulator
+        for point in points:
+            initial = [self.value(x, point) for x in fold.initial]
+            starts = [initial] * (not across)
+            if not isinstance(combine, Computation):
+                starts += [[self.fn.element(idioms.identity(combine, fold.dtype))]] * (chains - len(starts))
+            lanes = self._lanes(fold, point)
+            totals.append(
+                [[x.splat(across.width if across else lanes.width if lanes else 1) for x in s] for s in starts]
+            )
+        carried = [[list(map(Variable, chain)) for chain in total] for total in totals] if looping else []
+
+        def fetch() -> None:
+            totals[:] = [[[x.get() for x in chain] for chain in total] for total in carried] or totals
+
+        def step(inner: list[Point]) -> None:
+            self.evaluate(fold.values, inner)
+            fetch()
+            for number, point in enumerate(inner):
+                owner, turn = divmod(number, len(inner) // len(points))
+                chain = totals[owner][turn % len(totals[owner])]
+                values = [self.value(x, point) for x in fold.values]
+                if across is None:
+                    chain[:] = _combined(combine, chain, values)
+                    continue
+                [total] = _combined(combine, chain, [_widened(x, across.width) for x in values])
+                used = self._used_lanes(point[across.var], across.width)
+                chain[:] = [total if used is None else select(used, total, chain[0])]
+            for variables, total_values in zip(carried, totals, strict=False):
+                for chain_variables, chain in zip(variables, total_values, strict=True):
+                    for variable, x in zip(chain_variables, chain, strict=True):
+                        variable.set(x)
+
+        self._sweep(levels, points, step)
+        fetch()
+        if isinstance(combine, Computation):
+            return [total[0] for total in totals]
+        results = [_tree(combine, [x for [x] in total]) for total in totals]
+        if across:
+            starts_ = [self.value(fold.initial[0], point) for point in points]
+            results = [
+                _tree(combine, [s, self._across_lanes(combine, x)]) for s, x in zip(starts_, results, strict=True)
+            ]
+        return [[x] for x in results]
+
+    def _used_lanes(self, index: Affine, width: int) -> Value | None:
+        lanes = self.addressing.lanes_of(index)
+        if lanes and lanes.width == width:
+            return lanes.mask
+        return self.fn.vector(dtypes.PRED, [lane < (lanes.width if lanes else 1) for lane in range(width)])
+
+    def _across_lanes(self, op: ops.Op, x: Value) -> Value:
+        while x.lanes > 1:
+            half = (x.lanes + 1) // 2
+            neutral = self.fn.element(idioms.identity(op, x.dtype)).splat(x.lanes)
+            x = elements.apply(op, [x.shuffle(range(half)), x.shuffle(range(half, 2 * half), neutral)], x.dtype)
+        return x
+
+
+def _widened(x: Value, width: int) -> Value:
+    """The lanes that are added repeat the last."""
+    return x.splat(width) if x.lanes in (1, width) else x.shuffle([min(lane, x.lanes - 1) for lane in range(width)])
+
+
+def _combined(combine: ops.Op | Computation, totals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    if isinstance(combine, Computation):
+        return elements.evaluate(combine, [*totals, *values])
+    dtype = totals[0].dtype
+    if len(values) == 2:
+        if dtype.is_float or dtype.is_integer:
+            return [multiply_add(values[0], values[1], totals[0])]
+        values = [elements.apply(ops.Multiply(), values, dtype)]
+    return [elements.apply(combine, [totals[0], values[0]], dtype)]
+
+
+def _tree(op: ops.Op, values: list[Value]) -> Value:
+    while len(values) > 1:
+        values = [*values[2:], elements.apply(op, values[:2], values[0].dtype)]
+    return values[0]

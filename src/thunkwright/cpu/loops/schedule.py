@@ -1,0 +1,225 @@
+"""How a nest's loops run: which are merged, which one fills the vector lanes, and which are unrolled."""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from thunkwright.cpu.loops.addressing import SHUFFLED_STRIDE
+from thunkwright.ir import Computation, dtypes, ops
+from thunkwright.loops.index import Affine, Var
+from thunkwright.loops.nodes import Apply, Expr, Fold, Load, Nest, Where, in_order
+from thunkwright.target import Target
+
+_UNROLLED_FOLD = 16
+_CODE_BUDGET = 400  # instructions that unrolling may make of one body
+_LONG_RUN = 4096  # vector steps, from which more code for more overlap pays
+
+
+@dataclass(eq=False)
+class Level:
+    """One loop. Each turn covers `unroll` vectors of `width` lanes. A merged loop stands for those in `absorbed` too."""
+
+    var: Var
+    extent: int
+    absorbed: tuple[Var, ...] = ()
+    width: int = 1
+    unroll: int = 1
+    masked: bool = False  # a short last vector has the full width and a mask, not fewer lanes
+    one_body: bool = False  # every turn computes a mask, which spares the code for the last
+
+    @property
+    def steps(self) -> int:
+        return -(-self.extent // self.width)
+
+    @property
+    def is_unrolled(self) -> bool:
+        return self.unroll >= self.steps
+
+
+def weight(node: Expr) -> int:
+    """About how many instructions it takes."""
+    if isinstance(node, Apply):
+        size = 25 if isinstance(node.op, ops.Elementary | ops.Power | ops.Atan2) else 1
+        return size * (4 if node.dtype.is_complex else 3 if node.dtype.is_float and node.dtype.bits < 32 else 1)
+    if isinstance(node, Fold):
+        return len(node.combine) if isinstance(node.combine, Computation) else 1
+    return 3 if isinstance(node, Where) else len(node.indices)
+
+
+class Schedule:
+    def __init__(self, nest: Nest, target: Target, repeats: int) -> None:
+        self._nest, self._target = nest, target
+        self.nodes = in_order(nest.roots)
+        loads = [node for node in self.nodes if isinstance(node, Load)]
+        self._accesses = [(load.offset, False) for load in loads] + [(store.offset, True) for store in nest.stores]
+        self._indices = [i for node in self.nodes for i in node.indices] + [store.offset for store in nest.stores]
+        self.loops = self._merged(nest.loops)
+        self.folds = {node: self._merged(node.loops) for node in self.nodes if isinstance(node, Fold)}
+        self._levels = {level.var: level for level in itertools.chain(self.loops, *self.folds.values())}
+        self._weights = Counter[frozenset[Var]]()
+        for node in self.nodes:
+            variables = node.variables | frozenset(node.loops) if isinstance(node, Fold) else node.variables
+            self._weights[variables] += weight(node)
+        self._body = sum(size for variables, size in self._weights.items() if variables) + len(nest.stores)
+        self._lanes = self._lane_count()
+
+        points = math.prod(level.extent for level in self.loops)
+        few = points * max([_size(levels) for levels in self.folds.values()], default=1) <= 4
+        candidates = [level for level in reversed(self.loops) if level.var not in nest.ordered]
+        candidates += [ls[-1] for fold, ls in self.folds.items() if ls and not isinstance(fold.combine, Computation)]
+        self.vector = None if few else min([*candidates, None], key=self._cost)
+        if self.vector:
+            self._vectorise(self.vector, points)
+        self._unroll(points * repeats)
+
+    def _merged(self, loops: tuple[Var, ...]) -> list[Level]:
+        """Neighbouring loops become one where every index treats them as one."""
+        levels: list[Level] = []
+        for var in reversed(loops):
+            inner = levels[0] if levels else None
+            alike = inner and (var in self._nest.ordered) == (inner.var in self._nest.ordered)
+            if inner and alike and all(_continues(index, var, inner) for index in self._indices):
+                levels[0] = Level(inner.var, inner.extent * var.extent, (*inner.absorbed, var))
+            else:
+                levels.insert(0, Level(var, var.extent))
+        return levels
+
+    def _lane_count(self) -> int:
+        """A vector's worth of the element size that most of the work has."""
+        sizes = Counter[int]()
+        for node in self.nodes:
+            if node.variables and node.dtype is not dtypes.PRED:
+                computed = node.dtype.is_float and not isinstance(node, Load | Where)
+                sizes[max(node.dtype.real.size, 4 * computed)] += weight(node)
+        for store in self._nest.stores:
+            sizes[store.buffer.dtype.real.size] += 1
+        return self._target.vector_bytes // (8 if 3 * sizes[8] > sizes.total() else min(max(sizes), 4))
+
+    def _width(self, level: Level) -> int:
+        return min(self._lanes, 1 << (level.extent - 1).bit_length())
+
+    def _cost(self, vector: Level | None) -> float:
+        order = sorted(self.loops, key=lambda level: level is vector)
+        width = self._width(vector) if vector else 1
+
+        def count(variables: frozenset[Var]) -> float:
+            """How often an instruction on these variables runs, once it is hoisted."""
+            own = [self._levels[var] for var in variables if var in self._levels]
+            in_loop = any(level not in order and level.extent > _UNROLLED_FOLD for level in own)
+            last = len(order) if in_loop else max((order.index(level) for level in own if level in order), default=0)
+            around = own + [level for level in order[:last] if level not in own]
+            return math.prod(-(-level.extent // width) if level is vector else level.extent for level in around)
+
+        total = sum(size * count(variables) for variables, size in self._weights.items())
+        if vector:
+            total += sum(
+                self._penalty(*access, vector, width) * count(access[0].variables) for access in self._accesses
+            )
+            for fold, levels in self.folds.items():
+                if vector in levels:
+                    total += 3 * width.bit_length() * count(fold.variables)
+        return total
+
+    def _penalty(self, offset: Affine, is_store: bool, vector: Level, width: int) -> float:
+        """What an access costs beyond a plain one."""
+        stride = _lane_stride(offset, vector, width)
+        if stride in (0, 1):
+            return 0
+        if stride is None:
+            return 2.5 * width
+        if is_store:
+            woven = any(offset.stride(level.var) == 1 and level.extent == stride for level in self.loops)
+            return 2 if woven and stride <= SHUFFLED_STRIDE else 2 * width
+        if abs(stride) <= SHUFFLED_STRIDE:
+            return abs(stride)
+        across = self._across(offset)
+        return 1.5 * width if across is None else 2 + 2 * width / min(across.extent, width)
+
+    def _across(self, offset: Affine) -> Level | None:
+        """A loop along which a strided load is contiguous, so that several steps of it can be transposed."""
+        levels = (level for level in self._levels.values() if level.var not in self._nest.ordered)
+        return next((level for level in levels if offset.stride(level.var) == 1 and level.extent >= 4), None)
+
+    def _vectorise(self, vector: Level, points: int) -> None:
+        in_registers = points <= 64 and vector.extent <= self._lanes  # masks would keep a small array in memory
+        vector.masked = self._target.has_masks and not in_registers
+        vector.width = self._width(vector) if vector.masked else min(self._lanes, vector.extent)
+        if vector in self.loops:
+            self.loops.sort(key=lambda level: level is vector)
+
+    def _unroll(self, total_points: int) -> None:
+        vector, free = self.vector, [level for level in self.loops if level.var not in self._nest.ordered]
+        copies = 1
+
+        def unroll(level: Level, factor: int, budget: int = _CODE_BUDGET) -> None:
+            nonlocal copies
+            factor = min(factor, level.steps, budget // (self._body * copies))
+            if factor > level.unroll:
+                factor = next((f for f in range(factor, factor // 2, -1) if level.steps % f == 0), factor)
+                copies = copies // level.unroll * factor
+                level.unroll = factor
+
+        outer_copies = 1
+        for levels in self.folds.values():
+            copies = 1
+            for level in reversed(levels):
+                if level.steps * copies <= _UNROLLED_FOLD and level.steps * copies * self._body <= 2 * _CODE_BUDGET:
+                    unroll(level, level.steps, 2 * _CODE_BUDGET)
+                if not level.is_unrolled:
+                    break
+            outer_copies = max(outer_copies, copies)
+        copies = outer_copies
+
+        transposes = False
+        for offset, is_store in self._accesses if vector else ():
+            assert vector is not None
+            stride = _lane_stride(offset, vector, vector.width) or 0
+            across = self._across(offset)
+            if abs(stride) > SHUFFLED_STRIDE and not is_store and across and across is not vector:
+                innermost = across in free or any(levels[-1:] == [across] for levels in self.folds.values())
+                if innermost and across.unroll == 1:
+                    run = min(vector.width, across.extent, max(4, _CODE_BUDGET // (self._body * copies)))
+                    across.unroll = 1 << (run.bit_length() - 1)
+                    copies *= across.unroll
+                transposes = True
+        if math.prod(level.steps for level in free) <= 8:
+            for level in free:
+                unroll(level, level.steps, _CODE_BUDGET // 2)
+        for level in free[-2:]:
+            if level is not vector and level.extent <= 4:
+                unroll(level, level.extent)
+
+        if any(not level.is_unrolled for levels in self.folds.values() for level in levels):
+            # Independent accumulators hide the latency of a reduction's chain.
+            def chains() -> int:
+                return math.prod(level.unroll for level in free) * (
+                    1 if vector in free or not vector else vector.unroll
+                )
+
+            if vector and vector not in free:
+                unroll(vector, 4 // chains())
+            for level in reversed(free[-2:] if not transposes else []):
+                unroll(level, level.unroll * self._target.vector_registers // 4 // chains())
+        elif vector in free and vector and copies == 1 and total_points >= _LONG_RUN * vector.width:
+            unroll(vector, 2 if vector.steps % 2 == 0 or vector.steps > 16 else 1)
+        if vector:
+            vector.one_body = vector.masked and vector.unroll == 1 and self._body > 20 and not transposes
+
+
+def _size(levels: list[Level]) -> int:
+    return math.prod(level.extent for level in levels)
+
+
+def _continues(index: Affine, outer: Var, inner: Level) -> bool:
+    step, stride = index.stride(outer), index.stride(inner.var)
+    return step is not None and stride is not None and step == stride * inner.extent
+
+
+def _lane_stride(offset: Affine, vector: Level, width: int) -> int | None:
+    stride = offset.stride(vector.var)
+    if stride is None:
+        lane = Var("lane", min(width, vector.extent))
+        start = Var("step", -(-vector.extent // width)).index * width
+        return offset.where({vector.var: start + lane.index}).unguarded().stride(lane)
+    return stride

@@ -1,0 +1,100 @@
+"""The micro-kernels. Each keeps one tile of the result in registers while it sums over the depth.
+
+Operands are reached through tables of byte offsets, so one routine serves every transpose, batch and convolution.
+"""
+
+import functools
+
+from thunkwright.codegen.function import Function, Routine
+from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.values import ADDRESS, Value, llvm_type, multiply_add
+from thunkwright.ir.dtypes import BF16, F32, PRED, S16, S32, S64, U8, DType
+from thunkwright.target import Target
+
+_MOST_ROWS = 8  # each needs an address register
+
+
+def paired_type(operand: DType, total: DType, target: Target) -> DType | None:
+    """The type to give operands so that one instruction multiplies and sums two steps of the depth."""
+    if operand is BF16 and total is F32 and "avx512bf16" in target.features:
+        return BF16
+    fits = operand is S16 or (operand.is_integer and operand.bits <= 8)
+    return S16 if fits and total is S32 and "avx2" in target.features else None
+
+
+def panel_width(columns: int, total: DType, target: Target) -> int:
+    lanes = target.vector_bytes // total.size
+    return lanes * min(-(-columns // lanes), target.vector_registers // 8)
+
+
+def most_rows(columns: int, total: DType, target: Target) -> int:
+    vectors = -(-columns * total.size // target.vector_bytes)
+    return min(_MOST_ROWS, (target.vector_registers - vectors - 2) // vectors)
+
+
+def microkernel(operand: DType, total: DType, rows: int, columns: int) -> Routine:
+    """Takes (left, right, result, row table, segment table, segments, run, left step, right step, accumulate, ahead).
+
+    The row table has each row's (left, result) offsets, and the segment table each segment's (left, right) offsets.
+    A segment is `run` steps of the depth. With each step, one cache line from `ahead` on is prefetched.
+    """
+    build = functools.partial(_build, operand=operand, total=total, rows=rows, columns=columns)
+    return Routine(f"matmul_{operand}_{total}_{rows}x{columns}", (*[ADDRESS] * 5, *[S64] * 5, ADDRESS), build)
+
+
+def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int) -> None:
+    left, right, result = (Pointer(address, U8) for address in fn.parameters[:3])
+    row_table, segment_table = (Pointer(address, S64, frozen_at=0) for address in fn.parameters[3:5])
+    segments, run, left_step, right_step, accumulate, ahead = fn.parameters[5:]
+    lanes = fn.target.vector_bytes // total.size
+    starts = range(0, columns, lanes)
+    word = total if operand is total else S32  # a pair moves as one word
+
+    def mask(start: int) -> Value | None:
+        return fn.vector(PRED, [start + k < columns for k in range(lanes)]) if columns - start < lanes else None
+
+    tile = [[fn.variable(fn.constant(total, 0, lanes)) for _ in starts] for _ in range(rows)]
+    upcoming = fn.variable(ahead)
+    with fn.loop(0, segments) as segment:
+        row_starts = [left + row_table[2 * row] for row in range(rows)]
+        left_at, right_at = fn.variable(segment_table[2 * segment]), fn.variable(segment_table[2 * segment + 1])
+        with fn.loop(0, run):
+            line = (right + right_at.get()).cast(word)
+            vectors = [(line + start).load(lanes, mask(start)) for start in starts]
+            at = left_at.get()
+            for row_start, totals in zip(row_starts, tile, strict=True):
+                factor = (row_start + at).cast(word).load().splat(lanes)
+                for vector, variable in zip(vectors, totals, strict=True):
+                    variable.set(_multiply_add(operand, factor, vector, variable.get()))
+            Pointer(upcoming.get(), U8).prefetch(2)
+            upcoming.set((Pointer(upcoming.get(), U8) + 16).address)
+            left_at.set(at + left_step)
+            right_at.set(right_at.get() + right_step)
+
+    row_table = Pointer(row_table.address, S64)  # read again here, so that nothing is held through the loop
+    places = [
+        ((result + row_table[2 * row + 1]).cast(total) + start, mask(start), variable)
+        for row, totals in enumerate(tile)
+        for start, variable in zip(starts, totals, strict=True)
+    ]
+    with fn.when(accumulate.ne(0)):
+        for place, used, variable in places:
+            variable.set(variable.get() + place.load(lanes, used))
+    for place, used, variable in places:
+        place.store(variable.get(), used)
+
+
+def _multiply_add(operand: DType, a: Value, b: Value, total: Value) -> Value:
+    fn, lanes = total.fn, total.lanes
+    if operand is total.dtype:
+        return multiply_add(a, b, total)
+    if operand is BF16:
+        name, pairs, floats = "llvm.x86.avx512bf16.dpbf16ps.512", f"<{2 * lanes} x bfloat>", llvm_type(F32, lanes)
+        x, y = (fn.pure(BF16, 2 * lanes, f"bitcast {v} to {pairs}", v) for v in (a, b))
+        fn.declare(name, f"declare {floats} @{name}({floats}, {pairs}, {pairs})")
+        return fn.effect(F32, lanes, f"call {floats} @{name}({total}, {pairs} {x.ref}, {pairs} {y.ref})")
+    halves = a.bitcast(S16), b.bitcast(S16)
+    if lanes == 16 and "avx512vnni" in fn.target.features:
+        return fn.call("llvm.x86.avx512.vpdpwssd.512", S32, total, *halves, lanes=lanes)
+    name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+    return total + fn.call(name, S32, *halves, lanes=lanes)

@@ -1,0 +1,88 @@
+"""Rewrites reductions that have a better form for vector loops."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from thunkwright.ir import Builder, Computation, Instr, Shape, define, ops, reducer
+from thunkwright.ir.dtypes import S32, S64
+from thunkwright.loops import idioms
+from thunkwright.passes import Rules
+
+rewrite_reductions = Rules("rewrite_reductions")
+
+
+def _on_arrays(b: Builder, scalar: Computation, arguments: Sequence[Instr]) -> Instr:
+    """A scalar computation with one result, applied to each element."""
+    dims = arguments[0].shape.dims
+    arrays = {parameter: [x] for parameter, x in zip(scalar.parameters, arguments, strict=True)}
+    for instr in scalar.instructions:
+        inputs = [leaf for operand in instr.operands for leaf in arrays[operand]]
+        match instr.op:
+            case ops.Parameter():
+                pass
+            case ops.Constant():
+                arrays[instr] = [b.broadcast(b.add(instr.op), dims)]
+            case ops.Tuple():
+                arrays[instr] = inputs
+            case ops.GetTupleElement(number):
+                arrays[instr] = [inputs[number]]
+            case op:
+                arrays[instr] = [b.add(op, *inputs, shape=instr.shape.with_dims(dims))]
+    return arrays[scalar.root][0]
+
+
+@rewrite_reductions.rule(ops.ReduceWindow)
+def run_forwards(b: Builder, instr: Instr) -> Instr | None:
+    """A cumulative sum from the far end, or in a narrow type, becomes a plain one."""
+    op, (x, *others) = instr.op, instr.operands
+    assert isinstance(op, ops.ReduceWindow)
+    if len(others) != 1 or not idioms.pads_neutrally(instr):
+        return None
+    backwards = [w == ops.WindowDim(n, high=n - 1) and n > 1 for w, n in zip(op.window, x.shape.dims, strict=True)]
+    if sum(backwards) == 1 and sum(w != ops.WindowDim(1) for w in op.window) == 1:
+        flip, window = ops.Reverse((backwards.index(True),)), tuple(w._replace(low=w.high, high=0) for w in op.window)
+        return b.add(flip, b.add(dataclasses.replace(op, window=window), b.add(flip, x), *others))
+    wide, combine = idioms.accumulator_type(x.shape.dtype), idioms.monoid(op.to_apply)
+    if combine and wide is not x.shape.dtype and idioms.cumulative_dimension(instr) is not None:
+        running = b.add(
+            ops.ReduceWindow(reducer(combine, wide), op.window), *(b.convert(y, wide) for y in instr.operands)
+        )
+        return b.convert(running, x.shape.dtype)
+    return None
+
+
+@rewrite_reductions.rule(ops.SelectAndScatter)
+def select_then_scatter(b: Builder, instr: Instr) -> Instr:
+    """Find the position that each window selects, then hand its source element there."""
+    op, (x, source, initial) = instr.op, instr.operands
+    assert isinstance(op, ops.SelectAndScatter)
+    dims, counter = x.shape.dims, S32 if x.shape.size < 1 << 31 else S64
+    if not (x.shape.size and source.shape.size and all(w.size for w in op.window)):
+        return b.broadcast(initial, dims)
+
+    def choose(b: Builder, kept: Instr, kept_at: Instr, new: Instr, new_at: Instr) -> Instr:
+        absent, present = (
+            b.add(ops.Compare(how), at, b.constant(0, counter)) for how, at in (("LT", new_at), ("GE", kept_at))
+        )
+        keep = b.add(ops.Or(), absent, b.add(ops.And(), present, _on_arrays(b, op.select, [kept, new])))
+        return b.pack([b.add(ops.Select(), keep, kept, new), b.add(ops.Select(), keep, kept_at, new_at)])
+
+    positions = b.reshape(b.iota(Shape(counter, (x.shape.size,)), 0), dims)
+    search = ops.ReduceWindow(define("choose", [Shape(x.shape.dtype), Shape(counter)] * 2, choose), op.window)
+    chosen = b.element(b.add(search, x, positions, b.constant(0, x.shape.dtype), b.constant(-1, counter)), 1)
+    if any(w.size > w.stride for w in op.window):
+        scatter = ops.Scatter((), (0,), (0,), source.shape.rank, op.scatter)
+        return b.reshape(b.add(scatter, b.broadcast(initial, [x.shape.size]), chosen, source), dims)
+
+    def spread(per_window: Instr, fill: Instr) -> Instr:
+        """Windows do not overlap, so each element can look up its own."""
+        pairs = [size for count, w in zip(source.shape.dims, op.window, strict=True) for size in (count, w.stride)]
+        repeated = b.broadcast(per_window, pairs, range(0, len(pairs), 2))
+        covered = b.reshape(repeated, [math.prod(pairs[d : d + 2]) for d in range(0, len(pairs), 2)])
+        padding = [(-w.low, n + w.low - has, 0) for w, n, has in zip(op.window, dims, covered.shape.dims, strict=True)]
+        return b.add(ops.Pad(tuple(padding)), covered, fill) if any(map(any, padding)) else covered
+
+    start = b.broadcast(initial, dims)
+    is_chosen = b.add(ops.Compare("EQ"), spread(chosen, b.constant(-1, counter)), positions)
+    return b.add(ops.Select(), is_chosen, _on_arrays(b, op.scatter, [start, spread(source, initial)]), start)

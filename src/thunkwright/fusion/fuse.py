@@ -1,0 +1,166 @@
+"""The fusion pass."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from thunkwright.errors import PassError
+from thunkwright.fusion.dag import Node
+from thunkwright.fusion.groups import Group
+from thunkwright.fusion.outline import outline
+from thunkwright.fusion.stages import MOST_MEMBERS, Stage, StageFinder, is_fusible
+from thunkwright.ir import Builder, Computation, Instr, Module, ops
+from thunkwright.target import Target
+
+_MOST_STAGES = 24
+
+
+def control_flow_computations(module: Module) -> list[Computation]:
+    """The entry and the parts of its loops and conditionals: those that become thunks. Callers come first."""
+    found = {module.entry: None}
+    pending = [module.entry]
+    while pending:
+        for instr in pending.pop().callers:
+            if isinstance(instr.op, ops.While | ops.Conditional):
+                pending += [called for called in instr.op.called if called not in found]
+                found |= dict.fromkeys(instr.op.called)
+    return list(found)
+
+
+@dataclass
+class Fuse:
+    """Leaves every op that is computed by loops inside a fusion, with the plan by which that runs."""
+
+    target: Target
+    is_matmul: Callable[[Instr], bool]
+    name = "fuse"
+
+    def __call__(self, module: Module) -> bool:
+        return any([self._fuse(computation) for computation in control_flow_computations(module)])  # noqa: C419
+
+    def _fuse(self, computation: Computation) -> bool:
+        _normalise(computation)
+        found = StageFinder(computation, self.target.vector_bytes // 4, self.is_matmul)
+        outline(computation, _Grouping(computation, found, self.target).groups())
+        for reshape in found.aliases:
+            if reshape in computation:
+                computation.update(reshape, op=ops.Bitcast())
+        return bool(found.stages or found.aliases)
+
+
+def _normalise(computation: Computation) -> None:
+    """Order only effects by control edges, give each variadic result one name, and make empty arrays constants."""
+    b, order = Builder(computation), computation.instructions
+    for instr in order:
+        for before in instr.control_predecessors:
+            computation.remove_control_edge(before, instr)
+    for before, after in itertools.pairwise([instr for instr in order if instr.has_side_effect]):
+        computation.add_control_edge(before, after)
+    for instr in reversed(order):
+        if instr not in computation or not is_fusible(instr):
+            continue
+        if computation.is_dead(instr):
+            computation.prune(instr)
+        elif instr.shape.is_tuple:
+            elements = [b.add(ops.GetTupleElement(number), instr) for number in range(len(instr.shape.elements))]
+            for user in [user for user in instr.users if user not in elements]:
+                if isinstance(user.op, ops.GetTupleElement):
+                    computation.replace(user, elements[user.op.index])
+            if computation.root is instr or len(instr.users) > len(elements):
+                others = [user for user in instr.users if user not in elements]
+                computation.replace_uses(instr, whole := b.pack(elements), others)
+                computation.root = whole if computation.root is instr else computation.root
+            if not isinstance(instr.op, ops.Scatter):
+                for element in elements:
+                    computation.prune(element)
+        elif not instr.shape.size:
+            computation.replace(instr, b.constant(np.zeros(instr.shape.dims, instr.shape.dtype.numpy)))
+    for instr in computation.instructions:
+        empty = any(x.shape.is_array and not x.shape.size for x in instr.operands)
+        if empty and is_fusible(instr) and not isinstance(instr.op, ops.Pad | ops.Concatenate):
+            raise PassError(f"{instr.name} reads an empty array, which fusion cannot take", remedy="enable simplify")
+
+
+class _Grouping:
+    def __init__(self, computation: Computation, found: StageFinder, target: Target) -> None:
+        self._target, self._found = target, found
+        self._nodes: dict[Instr, Node[Stage | None]] = {}
+        mains = {stage.main: stage for stage in found.stages}
+        for rank, instr in enumerate(computation.instructions):
+            stage = mains.get(instr)
+            if stage or not is_fusible(instr) or isinstance(instr.op, ops.Constant) or instr in found.aliases:
+                sources = [*stage.reads, *stage.updated] if stage else instr.operands + instr.control_predecessors
+                node = Node(stage, 4 * rank, (self._nodes[source] for source in sources))
+                self._nodes |= dict.fromkeys(stage.roots if stage else [instr], node)
+        self._join_maps()
+        self._stages = [stage for stage in found.stages if self._node(stage).content is stage]
+        self._readers: dict[Instr, list[Stage]] = {}
+        for stage in self._stages:
+            for source in stage.reads:
+                self._readers.setdefault(source, []).append(stage)
+        for stage in self._stages:
+            if stage.kind == "map":
+                stage.roots = [root for root in stage.roots if self._escapes(root, [])]
+
+    def _node(self, stage: Stage) -> Node[Stage | None]:
+        return self._nodes[stage.roots[0]].current
+
+    def _escapes(self, root: Instr, stages: list[Stage]) -> bool:
+        return root in self._found.in_memory or any(reader not in stages for reader in self._readers.get(root, ()))
+
+    def _join_maps(self) -> None:
+        """Maps over the same dimensions that read each other element by element become one loop."""
+        for stage in self._found.stages:
+            for source in list(stage.reads) if stage.kind == "map" else ():
+                node, other = self._node(stage), self._nodes[source].current
+                user, producer = node.content, other.content
+                assert user is not None
+                if producer is None or producer is user or producer.kind != "map" or producer.dims != user.dims:
+                    continue
+                fits = producer.size + user.size <= MOST_MEMBERS
+                if fits and self._in_step(user, other) and node.can_merge(other):
+                    if len(producer.members) < len(user.members):
+                        node, other, user, producer = other, node, producer, user
+                    producer.absorb(user)
+                    other.merge(node)
+
+    def _in_step(self, user: Stage, producer: Node[Stage | None]) -> bool:
+        assert producer.content is not None
+        taken = [indices for source, indices in user.reads.items() if source in producer.content.members]
+        if not all(len(indices) == 1 and user.index in indices for indices in taken):
+            return False
+        # A view that one of them stores and the other reads through must be read in step too.
+        pairs = (user, producer.content), (producer.content, user)
+        return not any(root in b.members for a, b in pairs for root in a.roots)
+
+    def groups(self) -> list[Group]:
+        """Join stages across the largest arrays first, wherever the cost model finds that faster."""
+        groups = {self._node(stage): Group.of(stage, self._target, self._escapes) for stage in self._stages}
+        refused: set[tuple[Group, Group]] = set()
+        for source in sorted(self._readers, key=lambda source: -source.shape.bytes):
+            readers = [self._node(stage) for stage in self._readers[source]]
+            pairs = [(self._nodes[source], reader) for reader in readers]
+            if 4 * source.shape.bytes > self._target.cache_bytes:
+                pairs += itertools.pairwise(readers)
+            for first, second in pairs:
+                first, second = first.current, second.current
+                if first is second or first not in groups or (groups[first], groups[second]) in refused:
+                    continue
+                joined = first.can_merge(second) and _joined_if_faster(groups[first], groups[second], source)
+                if joined:
+                    first.merge(second)
+                    groups[first] = joined
+                    del groups[second]
+                else:
+                    refused.add((groups[first], groups[second]))
+        return list(groups.values())
+
+
+def _joined_if_faster(first: Group, second: Group, source: Instr) -> Group | None:
+    stages = first.stages + second.stages
+    if len(stages) > _MOST_STAGES or sum(stage.size for stage in stages) > MOST_MEMBERS:
+        return None
+    joined = first.joined(second, source)
+    return joined if joined and joined.tiling.cycles < first.tiling.cycles + second.tiling.cycles else None

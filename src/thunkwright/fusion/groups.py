@@ -1,0 +1,194 @@
+"""Groups of stages that run block by block in one kernel, so that what passes between them stays in cache."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from thunkwright.fusion.stages import Stage
+from thunkwright.fusion.tiling import Axis, Tiling, Traffic, Workload, best_tiling
+from thunkwright.ir import Instr, ops
+from thunkwright.loops import idioms, storage
+from thunkwright.target import Target
+
+Cut = dict[Stage, int]  # an axis of the grid: which loop of each stage it cuts
+
+
+class Facts:
+    """What grouping needs to know of one stage."""
+
+    def __init__(self, stage: Stage, target: Target) -> None:
+        self.stage = stage
+        self.ties = {source: self._ties(source) for source in stage.reads} | {x: {} for x in stage.updated}
+        self.reads = [self._traffic(source) for source in stage.reads]
+        self.granules = {p: self._granule(p, target) for p, var in enumerate(stage.variables) if var.extent > 1}
+        self.partial: set[int] = set()
+        for position in list(self.granules):
+            if self._is_ordered(position):
+                if self._may_be_partial(position):
+                    self.partial.add(position)
+                else:
+                    del self.granules[position]
+
+    def _ties(self, source: Instr) -> dict[int, int]:
+        """The loops that walk one whole dimension of `source` in step, with that dimension."""
+        first, *others = self.stage.reads[source]
+        ties = {}
+        for d, i in enumerate(first):
+            var = i.as_var
+            if var in self.stage.variables and var.extent == source.shape.dims[d] and all(o[d] == i for o in others):
+                ties[self.stage.variables.index(var)] = d
+        return ties
+
+    def _traffic(self, source: Instr) -> tuple[Instr, int, list[int]]:
+        """The bytes read of `source`, and per loop the bytes between its steps."""
+        indices, shape = self.stage.reads[source], source.shape
+        steps = [0] * len(self.stage.variables)
+        for d, i in enumerate(next(iter(indices))):
+            for position, var in enumerate(self.stage.variables):
+                if var in i.variables:
+                    steps[position] = step_bytes(source, d) * abs(i.terms.get(var, 1))
+        return source, int(min(shape.size, sum(indices.values()))) * shape.dtype.size, steps
+
+    def _granule(self, position: int, target: Target) -> int:
+        stage, rank = self.stage, len(self.stage.dims)
+        packed = [stage.main.operands[1]] if stage.kind == "matmul" else stage.roots
+        granule = 1
+        if position == rank - 1:
+            granule = math.lcm(*(storage.panel_width(x.shape.layout) or 1 for x in packed))
+        elif position == (len(stage.variables) - 1 if stage.kind == "matmul" else rank - 2):
+            granule = math.lcm(*(storage.group_size(x.shape.layout) for x in packed))
+        is_minor = position < rank and math.prod(stage.dims[position + 1 :]) == 1
+        if is_minor or any(steps[position] == source.shape.dtype.size for source, _, steps in self.reads):
+            granule = math.lcm(granule, target.vector_bytes // 4)
+        return granule
+
+    def _is_ordered(self, position: int) -> bool:
+        """Whether blocks along this loop would write the same elements, or wait for each other."""
+        stage, op = self.stage, self.stage.main.op
+        if stage.kind == "prefix":
+            return position == idioms.cumulative_dimension(stage.main)
+        if isinstance(op, ops.Scatter):
+            return position not in _disjoint_update_dims(op, stage.main)
+        if isinstance(op, ops.Convolution) and stage.kind == "matmul" and position == op.dim_labels.output[1]:
+            return op.feature_group_count * op.batch_group_count > 1
+        return position >= len(stage.dims)
+
+    def _may_be_partial(self, position: int) -> bool:
+        stage, op = self.stage, self.stage.main.op
+        if isinstance(op, ops.Dot | ops.Convolution):
+            return position >= len(stage.dims)
+        return isinstance(op, ops.Reduce | ops.Scatter) and idioms.monoid(op.to_apply) is not None
+
+
+def _disjoint_update_dims(op: ops.Scatter, instr: Instr) -> list[int]:
+    update = instr.operands[-1].shape
+    batch = [d for d in range(update.rank) if d not in op.update_window_dims]
+    rank = instr.operands[0].shape.rank
+    kept = [d for d in range(rank) if d not in op.inserted_window_dims + op.input_batching_dims]
+    fixed = [u for u, d in zip(op.update_window_dims, kept, strict=True) if d not in op.scatter_dims_to_operand_dims]
+    return fixed + [batch[d - (d > op.index_vector_dim)] for d in op.scatter_indices_batching_dims]
+
+
+def step_bytes(array: Instr, dimension: int) -> int:
+    shape = array.shape
+    if width := storage.panel_width(shape.layout):
+        inner = math.prod(shape.dims[dimension + 1 : -1]) * width if dimension < shape.rank - 1 else shape.size
+        return inner * shape.dtype.size
+    order = shape.layout.minor_to_major if shape.layout else tuple(reversed(range(shape.rank)))
+    return math.prod(shape.dims[d] for d in order[: order.index(dimension)]) * shape.dtype.size
+
+
+class Group:
+    def __init__(
+        self, facts: list[Facts], cuts: list[Cut], target: Target, escapes: Callable[[Instr, list[Stage]], bool]
+    ) -> None:
+        self.facts, self.cuts = facts, cuts
+        self.stages = [fact.stage for fact in facts]
+        self._target, self._escapes = target, escapes
+        self.producers = {root: stage for stage in self.stages for root in stage.roots}
+        self.results = [root for root in self.producers if escapes(root, self.stages)]
+        self.tiling: Tiling = best_tiling(self._workload(), target.threads, target.cache_bytes)
+
+    @staticmethod
+    def of(stage: Stage, target: Target, escapes: Callable[[Instr, list[Stage]], bool]) -> "Group":
+        facts = Facts(stage, target)
+        return Group([facts], [{stage: position} for position in facts.granules], target, escapes)
+
+    def joined(self, other: "Group", shared: Instr | None = None) -> "Group | None":
+        """Both groups as one, cut where they agree on what passes between them, and on the `shared` input."""
+        links = [*self._links(other), *((mine, theirs) for theirs, mine in other._links(self))]
+        if shared and not links:
+            links = [(self._reading(shared), other._reading(shared))]
+        cuts, free = [], list(other.cuts)
+        for cut in self.cuts:
+            for partner in free:
+                if all(mine(cut) is not None and mine(cut) == theirs(partner) for mine, theirs in links):
+                    cuts.append(cut | partner)
+                    free.remove(partner)
+                    break
+        facts = self.facts + other.facts
+        for fact in facts:
+            # An update in place shares a kernel only as a partial result, which leaves its operand alone.
+            if fact.stage.updated and (
+                len(fact.stage.roots) > 1 or not any(c[fact.stage] in fact.partial for c in cuts)
+            ):
+                return None
+        if sum(bool(fact.stage.updated) for fact in facts) > 1 and len(cuts) > 1:
+            cuts = [c for c in cuts if all(c[f.stage] in f.partial for f in facts if f.stage.updated)]
+        group = Group(facts, cuts, self._target, self._escapes)
+        return group if all(group.is_partial(fact) for fact in facts if fact.stage.updated) else None
+
+    def _links(self, user: "Group") -> Iterator[tuple[Callable[[Cut], int | None], Callable[[Cut], int | None]]]:
+        """For each value that `user` takes from here: the dimension of it that a cut of either group divides."""
+        for fact in user.facts:
+            for source, ties in fact.ties.items():
+                if stage := self.producers.get(source):
+                    written = {d: d for d in range(len(stage.dims)) if not stage.updated}
+                    yield _through(stage, written), _through(fact.stage, ties)
+
+    def _reading(self, source: Instr) -> Callable[[Cut], int | None]:
+        fact = next(fact for fact in self.facts if source in fact.ties)
+        return _through(fact.stage, fact.ties[source])
+
+    @property
+    def used_cuts(self) -> list[tuple[Cut, int]]:
+        """The axes that the tiling really divides, with their tile sizes."""
+        first = self.stages[0]
+        pairs = zip(self.cuts, self.tiling.tiles, strict=True)
+        return [(cut, tile) for cut, tile in pairs if tile < first.variables[cut[first]].extent]
+
+    def is_partial(self, fact: Facts) -> bool:
+        return any(cut[fact.stage] in fact.partial for cut, _ in self.used_cuts)
+
+    def _workload(self) -> Workload:
+        passes: dict[tuple[Instr, tuple[int, ...]], list[int]] = {}
+        for fact in self.facts:
+            stage = fact.stage
+            for source, size, steps in fact.reads:
+                if source not in self.producers:
+                    entry = passes.setdefault((source, tuple([steps[cut[stage]] for cut in self.cuts])), [0, 1, -1])
+                    entry[0], entry[2] = max(entry[0], size), entry[2] + 1
+            for root in stage.roots:
+                readers = sum(root in other.reads for other in self.stages)
+                outside = root in self.results
+                if outside or readers:
+                    array = stage.main.operands[1 if stage.kind == "update" else -1] if stage.updated else root
+                    cut_dims = [cut[stage] for cut in self.cuts]
+                    apart = tuple([step_bytes(array, d) if d < len(stage.dims) else 0 for d in cut_dims])
+                    size = min(array.shape.bytes, root.shape.bytes)
+                    passes[root, apart] = [size, int(outside), readers + (not outside)]
+        traffic = sorted(Traffic(size, key[1], *counts) for key, (size, *counts) in passes.items() if size > 64)
+        cycles = int(sum(stage.cycles for stage in self.stages))
+        return Workload(tuple(map(self._axis, self.cuts)), tuple(traffic), cycles, len(self.stages))
+
+    def _axis(self, cut: Cut) -> Axis:
+        partial = [fact.stage for fact in self.facts if cut[fact.stage] in fact.partial]
+        return Axis(
+            self.stages[0].variables[cut[self.stages[0]]].extent,
+            math.lcm(*(fact.granules[cut[fact.stage]] for fact in self.facts)),
+            sum(stage.roots[0].shape.bytes for stage in partial),
+            len(self.stages) > 1 and any(stage.updated for stage in partial),
+        )
+
+
+def _through(stage: Stage, dimensions: dict[int, int]) -> Callable[[Cut], int | None]:
+    return lambda cut: dimensions.get(cut[stage])

@@ -1,0 +1,243 @@
+"""Decides which values get memory. Each of those roots a stage; the rest are computed where a stage reads them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from thunkwright.fusion import costs
+from thunkwright.ir import Computation, Instr, ops
+from thunkwright.loops import definitions, idioms
+from thunkwright.loops.index import Index, Var
+from thunkwright.loops.lower import loop_dims, main_instr
+from thunkwright.loops.nodes import Expr
+from thunkwright.loops.plan import StageKind
+from thunkwright.loops.views import stays_strided
+
+MOST_MEMBERS = 600  # LLVM's time grows faster than a function's length
+_UNROLLED_REDUCTION = 16
+_CHEAP = 3  # cycles per vector that are better spent again than saved by a trip through memory
+
+
+@functools.lru_cache(maxsize=4096)
+def loop_variable(position: int, extent: int) -> Var:
+    """Stages share their variables, so that equal indices compare equal across stages."""
+    return Var(f"i{position}", extent)
+
+
+@dataclass(eq=False)
+class Stage:
+    kind: StageKind
+    roots: list[Instr]
+    dims: tuple[int, ...]
+    reduced: tuple[int, ...] = ()
+    members: dict[Instr, None] = field(default_factory=dict)
+    reads: dict[Instr, dict[Index, float]] = field(default_factory=dict)  # from memory: how often at each index
+    cycles: float = 0
+    nested: int = 0  # members that choose or reduce, each of which may nest code one level deeper
+
+    def __post_init__(self) -> None:
+        self.variables = [loop_variable(*numbered) for numbered in enumerate(self.dims + self.reduced)]
+        self.index = tuple([var.index for var in self.variables[: len(self.dims)]])
+
+    @property
+    def main(self) -> Instr:
+        return main_instr(self.roots[0])
+
+    @property
+    def size(self) -> int:
+        return len(self.members) + 12 * self.nested
+
+    @property
+    def updated(self) -> Sequence[Instr]:
+        """The operands whose memory the roots take over."""
+        return self.main.operands[: len(self.roots)] if self.kind in ("update", "scatter") else ()
+
+    def absorb(self, other: "Stage") -> None:
+        """Join another map over the same dimensions."""
+        self.roots += other.roots
+        self.members |= other.members
+        self.cycles += other.cycles
+        self.nested += other.nested
+        for root in other.roots:
+            self.reads.pop(root, None)
+        for source, indices in other.reads.items():
+            if source not in self.members or source not in self.roots:
+                self.reads.setdefault(source, {}).update(indices)
+
+
+def is_fusible(instr: Instr) -> bool:
+    op = instr.op
+    if isinstance(op, ops.GetTupleElement):
+        return isinstance(instr.operands[0].op, ops.Reduce | ops.ReduceWindow | ops.Scatter)
+    if isinstance(op, ops.Constant):
+        return instr.shape.size == 1
+    if isinstance(op, ops.Copy):
+        return instr.shape.is_array
+    return isinstance(op, ops.Elementwise | ops.Scatter) or type(op) in definitions.RULES
+
+
+class _Recorder:
+    """Notes what an instruction's definition reads."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.found: list[tuple[Instr, Index]] = []
+
+    def read(self, instr: Instr, index: Index) -> Expr:
+        self.found.append((instr, index))
+        value = Expr(instr.shape.dtype)
+        value.variables = value.variables.union(*(i.variables for i in index))
+        return value
+
+    def loops(self, instr: Instr, index: Index, extents: Sequence[int]) -> tuple[Sequence[Var], Index]:
+        stage = self.stage
+        own = stage.reduced and instr is stage.main
+        loops = stage.variables[len(stage.dims) :] if own else [Var("k", extent) for extent in extents]
+        return loops, tuple([var.index for var in loops])
+
+
+class StageFinder:
+    """Walks from users to operands, carrying the indices at which each stage reads each value."""
+
+    def __init__(self, computation: Computation, lanes: int, is_matmul: Callable[[Instr], bool]) -> None:
+        self.stages: list[Stage] = []
+        self.aliases: dict[Instr, None] = {}  # reshapes that only rename memory
+        self._lanes, self._is_matmul = lanes, is_matmul
+        self._uses: dict[Instr, dict[tuple[Stage, Index], float]] = {}
+        self.in_memory = {computation.root}  # whatever is read by anything but a stage's loops
+        order = computation.instructions
+        self._kinds = {instr: self._kind(instr) for instr in order if is_fusible(instr)}
+        self._overwritten = {i.operands[0] for i, kind in self._kinds.items() if kind in ("update", "scatter")}
+        self._recompute: dict[Instr, tuple[int, int]] = {}
+        for instr in order:
+            self._recompute[instr] = self._recompute_cost(instr)
+        for instr in reversed(order):
+            self._visit(instr)
+        self.stages.reverse()
+
+    def _kind(self, instr: Instr) -> StageKind | None:
+        """The kind of stage that an instruction needs for itself, or None if it can be part of another."""
+        op = instr.op
+        if isinstance(op, ops.Elementwise):
+            return None
+        if isinstance(op, ops.Copy | ops.GetTupleElement):
+            return "map"
+        if isinstance(op, ops.Scatter):
+            return "scatter"
+        if isinstance(op, ops.DynamicUpdateSlice):
+            return "update" if instr.shape.size > max(8, 2 * instr.operands[1].shape.size) else None
+        if self._is_matmul(instr):
+            return "matmul"
+        if idioms.cumulative_dimension(instr) is not None:
+            return "prefix"
+        return "reduce" if instr.shape.is_tuple or definitions.reduction_size(instr) > _UNROLLED_REDUCTION else None
+
+    def _recompute_cost(self, instr: Instr) -> tuple[int, int]:
+        """The cycles per vector and the bytes read, were a reader to compute this value for itself."""
+        if self._kinds.get(instr, "opaque"):
+            return 0, instr.shape.bytes
+        cycles, moved = costs.vector_cost(instr), 0
+        expands = isinstance(instr.op, ops.Broadcast)
+        for operand in dict.fromkeys(instr.operands):
+            inlined = self._is_cheap(operand) or (len(operand.users) == 1 and not expands)
+            more_cycles, more_bytes = self._recompute[operand] if inlined else (0, operand.shape.bytes)
+            cycles += more_cycles if operand.shape.size > 1 or instr.shape.size == 1 else 0
+            moved += more_bytes
+        return cycles, min(moved, instr.shape.bytes) if isinstance(instr.op, costs.VIEWS) else moved
+
+    def _is_cheap(self, instr: Instr) -> bool:
+        cycles, moved = self._recompute[instr]
+        return cycles <= _CHEAP and moved <= 1.25 * instr.shape.bytes
+
+    def _visit(self, instr: Instr) -> None:
+        uses = self._uses.pop(instr, {})
+        if instr not in self._kinds:
+            self.in_memory.update(instr.operands)
+        elif self._kinds[instr] is None and self._may_inline(instr, uses):
+            unable = [
+                stage
+                for stage, index in uses
+                if stage.kind == "matmul" and any(i.variables for i in index) and not stays_strided(instr, index)
+            ]
+            for (stage, index), count in list(uses.items()):
+                if stage not in unable:
+                    self._expand(stage, instr, index, count)
+                    del uses[stage, index]
+        for (stage, index), count in uses.items():
+            stage.reads.setdefault(instr, {})[index] = count
+        if instr not in self._kinds or isinstance(instr.op, ops.Constant | ops.GetTupleElement):
+            return
+        if uses or instr in self.in_memory or instr.shape.is_tuple:
+            if isinstance(instr.op, ops.Reshape) and not uses:
+                self.aliases[instr] = None
+                self.in_memory.add(instr.operands[0])
+            else:
+                self._add_stage(instr)
+
+    def _may_inline(self, instr: Instr, uses: dict[tuple[Stage, Index], float]) -> bool:
+        op, size = instr.op, instr.shape.size
+        if not instr.operands:
+            return True
+        source = instr.operands[0]
+        if source in self._overwritten and 2 * size <= source.shape.size:
+            return False  # read later, it would keep the whole array from being updated in place
+        if isinstance(op, costs.VIEWS):
+            return len(uses) <= 32 + 2 * len({stage for stage, _ in uses}) or source not in self._kinds
+        if instr in self.in_memory or any(stage.size >= MOST_MEMBERS for stage, _ in uses):
+            return False
+        if sum(uses.values()) <= 1.1 * size and (len(uses) == 1 or (len(uses) <= 4 and self._recompute[instr][0] <= 8)):
+            return True
+        return len(uses) <= 8 and self._is_cheap(instr)
+
+    def _add_stage(self, instr: Instr) -> None:
+        kind = self._kinds[instr] or ("reduce" if definitions.reduction_extents(instr) else "map")
+        roots = sorted(instr.users, key=lambda user: user.op.index) if instr.shape.is_tuple else [instr]  # type: ignore[attr-defined]
+        reduced = tuple(definitions.reduction_extents(instr)) if kind in ("reduce", "matmul") else ()
+        stage = Stage(kind, roots, loop_dims(kind, roots[0]), reduced, dict.fromkeys([*roots, instr]))
+        self.stages.append(stage)
+        count, recorder = math.prod(stage.dims), _Recorder(stage)
+        if kind in ("map", "reduce", "matmul"):
+            self._expand(stage, instr, stage.index, count)
+            return
+        if kind == "update":
+            x, update, *starts = instr.operands
+            definitions.window_starts(x, update.shape.dims, starts, recorder)
+            recorder.read(update, stage.index)
+        elif kind == "scatter":
+            definitions.scatter_target(instr, stage.index, recorder)
+            recorder.found += [(update, stage.index) for update in instr.operands[len(roots) + 1 :]]
+            stage.cycles += 3 * instr.operands[len(roots)].shape.size
+        else:
+            recorder.found += [(instr.operands[0], stage.index), (instr.operands[1], ())]
+        stage.cycles += count * (8 if kind == "prefix" else 2) / self._lanes
+        self.in_memory.update(stage.updated)
+        for operand, index in recorder.found:
+            self._use(stage, operand, index, operand.shape.size)
+
+    def _expand(self, stage: Stage, instr: Instr, index: Index, count: float) -> None:
+        """Compute `instr` at `index` within `stage`, `count` times in all."""
+        stage.members[instr] = None
+        op, shape = instr.op, instr.shape
+        if not isinstance(op, costs.VIEWS):
+            width = max(instr.operands[0].shape.dtype.size / 4, 1)
+            stage.cycles += costs.vector_cost(instr) * width * max(count / self._lanes, 0.5)
+        if isinstance(op, ops.Elementwise):
+            for operand in instr.operands:
+                self._use(stage, operand, index if operand.shape.dims else (), count)
+            return
+        stage.nested += not isinstance(op, costs.VIEWS)
+        recorder = _Recorder(stage)
+        definitions.define(instr, index, recorder)
+        for operand, at in recorder.found:
+            partly = isinstance(op, ops.Pad | ops.Concatenate) or (
+                isinstance(op, ops.Gather | ops.DynamicUpdateSlice) and operand is instr.operands[1]
+            )
+            share = min(operand.shape.size / math.prod(shape.dims), 1) if partly else definitions.reduction_size(instr)
+            self._use(stage, operand, at, count * share)
+
+    def _use(self, stage: Stage, operand: Instr, index: Index, count: float) -> None:
+        if count > 1 and not any(i.terms and i.variables for i in index):
+            count = 1  # it is hoisted out of every loop
+        uses = self._uses.setdefault(operand, {})
+        uses[stage, index] = max(count, uses.get((stage, index), 0))

@@ -1,0 +1,117 @@
+"""The cost model: how long a kernel takes, and the tiles and tasks that make that least."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from thunkwright.fusion import costs
+
+_TASKS_PER_THREAD = 8
+_STREAM_START_BYTES = 400  # what starting a new run of addresses costs, before prefetching takes hold
+
+
+class Axis(NamedTuple):
+    extent: int
+    granule: int  # a tile is a multiple of this
+    partial_bytes: int  # of the results that cutting it leaves partial
+    required: bool = False  # the kernel is only possible if this axis is cut
+
+
+class Traffic(NamedTuple):
+    """An array that a kernel touches."""
+
+    bytes: int
+    steps: tuple[int, ...]  # per axis: the bytes between its steps, or 0 if every block along it needs the same part
+    outside: int  # passes to or from memory outside the kernel
+    inside: int  # further passes within a block
+
+
+class Workload(NamedTuple):
+    axes: tuple[Axis, ...]
+    traffic: tuple[Traffic, ...]
+    cycles: int
+    stages: int
+
+
+class Tiling(NamedTuple):
+    cycles: float
+    tiles: tuple[int, ...]
+    tasks: int
+
+
+@functools.lru_cache(maxsize=4096)
+def best_tiling(work: Workload, threads: int, cache_bytes: int) -> Tiling:
+    """Halve whichever axis helps most, until that stops helping."""
+    best = here = _estimate(work, tuple(axis.extent for axis in work.axes), threads, cache_bytes)
+    setbacks = 0
+    while setbacks < 3 and best.cycles > costs.PARALLEL_LAUNCH:
+        options = [_estimate(work, tiles, threads, cache_bytes) for tiles in _finer(work.axes, here.tiles)]
+        if not options:
+            break
+        previous, here = here, min(options, key=lambda option: option.cycles)
+        setbacks = 0 if here.cycles < previous.cycles else setbacks + 1
+        best = min(best, here, key=lambda option: option.cycles)
+    return best
+
+
+def _finer(axes: tuple[Axis, ...], tiles: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    for number, (axis, tile) in enumerate(zip(axes, tiles, strict=True)):
+        if (smaller := _halved(axis.extent, axis.granule, tile)) < tile:
+            yield (*tiles[:number], smaller, *tiles[number + 1 :])
+
+
+@functools.lru_cache(maxsize=4096)
+def _halved(extent: int, granule: int, tile: int) -> int:
+    """About half of `tile`. A divisor of the extent spares the code for a last, short block."""
+    half = -(-tile // (2 * granule)) * granule
+    for step in (math.lcm(granule, 16), granule):
+        near = range(-(-half * 6 // (10 * step)) * step, min(half * 14 // 10, tile - 1) + 1, step)
+        if divisors := [size for size in near[:: len(near) // 4096 + 1] if extent % size == 0]:
+            return min(divisors, key=lambda size: abs(size - half))
+    return half if half < 64 else -(-half // math.lcm(granule, 16)) * math.lcm(granule, 16)
+
+
+def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes: int) -> Tiling:
+    counts = [-(-axis.extent // tile) for axis, tile in zip(work.axes, tiles, strict=True)]
+    cut = [(number, tiles[number], count) for number, count in enumerate(counts) if count > 1]
+    blocks = math.prod(counts)
+    total = work.cycles + blocks * work.stages * costs.STAGE_START
+    held = inside = 0.0
+    for size, steps, passes, inner_passes in work.traffic:
+        part, repeats, run = float(size), 1, size
+        for number, tile, count in cut:
+            if step := steps[number]:
+                part /= count
+                run = min(run, step * tile)
+            else:
+                repeats *= count
+        if passes:
+            rate = costs.SECOND_LEVEL if 4 * size <= cache_bytes else costs.SHARED_LEVEL
+            again = _rate(part, cache_bytes) / 2
+            total += size * (passes * rate * (1 + _STREAM_START_BYTES / max(run, 64)) + (repeats - 1) * again)
+        if inner_passes:
+            held += part
+            inside += size * repeats * inner_passes
+    total += inside * (_rate(held, cache_bytes) + costs.SHARED_LEVEL * math.log2(max(1, 2 * held / cache_bytes)))
+    if any(axis.required for axis in work.axes) and not any(work.axes[number].required for number, _, _ in cut):
+        total *= 1e6
+
+    partial = max((work.axes[number].partial_bytes for number, _, _ in cut), default=0)
+    joining = partial and costs.SERIAL_LAUNCH * 5 + 3 * partial * _rate(partial * threads, cache_bytes)
+    best = Tiling(total + joining + costs.SERIAL_LAUNCH, tiles, 1)
+    if threads > 1 and blocks > 1:
+        most = threads * _TASKS_PER_THREAD
+        for tasks in {min(blocks, most), min(blocks, threads if partial else most)}:
+            longest = -(-blocks // tasks) / blocks
+            share = max(-(-tasks // threads) / tasks, longest * (tasks // threads))
+            straggling = longest / 4  # cores are never equally fast
+            cycles = total * (share + straggling) + joining * tasks + costs.PARALLEL_LAUNCH
+            best = min(best, Tiling(cycles, tiles, tasks))
+    return best
+
+
+def _rate(working_set: float, cache_bytes: int) -> float:
+    if working_set <= costs.FIRST_LEVEL_BYTES:
+        return costs.FIRST_LEVEL
+    return costs.SECOND_LEVEL if 2 * working_set <= cache_bytes else costs.SHARED_LEVEL

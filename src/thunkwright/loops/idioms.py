@@ -1,0 +1,65 @@
+"""Recognising what a reduction or an update means."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from thunkwright.ir import Computation, DType, Instr, dtypes, ops
+
+_MONOIDS = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor)
+
+
+def accumulator_type(dtype: DType) -> DType:
+    """Narrow floats are combined as f32, and sub-byte integers as bytes."""
+    if dtype.is_float and dtype.bits < 32:
+        return dtypes.F32
+    return dtypes.BY_NAME[f"{dtype.name[0]}8"] if dtype.is_integer and dtype.bits < 8 else dtype
+
+
+def monoid(reducer: Computation) -> ops.Op | None:
+    """The one commutative, associative op that `reducer` applies to its two parameters, if that is all it does."""
+    root = reducer.root
+    if not isinstance(root.op, _MONOIDS) or set(root.operands) != set(reducer.parameters):
+        return None
+    return None if root.shape.dtype.is_complex and not isinstance(root.op, ops.Add) else root.op
+
+
+def identity(op: ops.Op, dtype: DType) -> NDArray[Any]:
+    """The neutral element of a monoid, on an accumulator type."""
+    if dtype is dtypes.PRED:
+        return np.array(isinstance(op, ops.And | ops.Minimum | ops.Multiply))
+    if isinstance(op, ops.Maximum | ops.Minimum):
+        info = ml_dtypes.iinfo(dtype.numpy) if dtype.is_integer else None
+        bounds = (info.min, info.max) if info else (-np.inf, np.inf)
+        return np.array(bounds[isinstance(op, ops.Minimum)], dtype.numpy)
+    if isinstance(op, ops.And):
+        return np.array(-1).astype(dtype.numpy)
+    if isinstance(op, ops.Multiply):
+        return np.ones((), dtype.numpy)
+    return np.array(-np.zeros((), dtype.numpy))  # adding -0.0 keeps both zeros
+
+
+def cumulative_dimension(instr: Instr) -> int | None:
+    """The dimension along which a reduce-window is a forward running sum, maximum or the like."""
+    op, shape = instr.op, instr.shape
+    if not isinstance(op, ops.ReduceWindow) or len(instr.operands) != 2:
+        return None
+    wide = [d for d, w in enumerate(op.window) if w != ops.WindowDim(1)]
+    if len(wide) != 1 or shape.dims != instr.operands[0].shape.dims:
+        return None
+    size = shape.dims[wide[0]]
+    return wide[0] if op.window[wide[0]] == ops.WindowDim(size, low=size - 1) and pads_neutrally(instr) else None
+
+
+def pads_neutrally(instr: Instr) -> bool:
+    """Whether a reduce-window's result is the same however often its initial value is folded in."""
+    assert isinstance(instr.op, ops.ReduceWindow)
+    combine, initial = monoid(instr.op.to_apply), instr.operands[-1].op
+    if isinstance(combine, ops.Maximum | ops.Minimum | ops.And | ops.Or):
+        return True
+    if combine is None or not isinstance(initial, ops.Constant):
+        return False
+    wide = accumulator_type(instr.shape.dtype)
+    return bool(initial.literal.array.astype(wide.numpy) == identity(combine, wide))
