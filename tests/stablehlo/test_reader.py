@@ -66,6 +66,20 @@ def test_constants(text, expected):
     assert (result.dtype, result.shape, result.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
 
 
+@pytest.mark.parametrize("backend", ["interpreter", "cpu"])
+@pytest.mark.parametrize(("narrow", "dtype"), [("2xcomplex<f32>", "c8"), ("2xf64", "f8"), ("16xui8", "u1")])
+def test_complex_numbers_are_bitcast_both_ways(narrow, dtype, backend):
+    wide, narrow = "tensor<3xcomplex<f64>>", f"tensor<3x{narrow}>"
+    text = f"""func.func @main(%z: {wide}, %parts: {narrow}) -> ({narrow}, {wide}) {{
+      %0 = stablehlo.bitcast_convert %z : ({wide}) -> {narrow}
+      %1 = stablehlo.bitcast_convert %parts : ({narrow}) -> {wide}
+      return %0, %1 : {narrow}, {wide}
+    }}"""
+    z = np.array([0.1 + 2j, -3.3, 1e100j])
+    split, joined = tw.compile(text, backend=backend)(z, z.view(dtype).reshape(3, -1))
+    assert split.tobytes() == joined.tobytes() == z.tobytes()
+
+
 def test_a_repeated_value_is_stored_once():
     constant = entry_with("%0 = stablehlo.constant dense<1.0> : tensor<1000000x1000000xf32>").instructions[0]
     assert constant.op.literal.array.shape == ()

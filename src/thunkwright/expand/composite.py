@@ -4,7 +4,7 @@ import functools
 import operator
 
 from thunkwright.errors import UnsupportedError
-from thunkwright.expand.arrays import Array, arrays, pack, where
+from thunkwright.expand.arrays import Array, arrays, pack, stack, where
 from thunkwright.ir import Builder, Instr, dtypes, ops
 from thunkwright.ir.dtypes import F32, F64
 
@@ -70,7 +70,13 @@ def expand_bitcast_convert(b: Builder, instr: Instr) -> Instr | None:
     if x.dtype.bits == dtype.bits:
         return None
     if x.dtype.is_complex or dtype.is_complex:
-        raise UnsupportedError(f"bitcast-convert cannot turn {x.dtype} into {dtype}", remedy="use real and imag")
+        parts = stack([x.apply(ops.Real()), x.apply(ops.Imag())], -1) if x.dtype.is_complex else x
+        ratio = dtype.real.bits // parts.dtype.bits
+        parts = parts.reshape([parts.shape.size // ratio, ratio] if ratio > 1 else parts.dims).view(dtype.real)
+        if not dtype.is_complex:
+            return parts.reshape(instr.shape.dims).instr
+        pairs = parts.reshape([*instr.shape.dims, 2])
+        return pairs[..., 0].apply(ops.Complex(), pairs[..., 1]).instr
     source, word = dtypes.unsigned(x.dtype.bits), dtypes.unsigned(dtype.bits)
     wide = dtypes.unsigned(max(source.bits, word.bits, 8))
     bits = (x.to(source) if x.dtype is dtypes.PRED else x.view(source)).to(wide)
