@@ -144,12 +144,12 @@ def test_a_new_process_neither_parses_nor_compiles(cache_folder):
     text = """ENTRY e { a = f32[40,40] parameter(0)
         ROOT r = (f32[40,40], s32[40], s32[]) custom-call(a), custom_call_target="lapack_sgetrf_ffi" }"""
     script = f"""
-        import sys, thunkwright
+        import os, thunkwright
         from thunkwright.native import jit
-        if {{warm}}:
+        if os.environ["WARM"]:
             jit.build = thunkwright.compiler.request.text = None
         print(thunkwright.compile({text!r})(3 * np.eye(40, dtype=np.float32))[0].sum())
     """
-    for warm in (False, True):
-        process = in_new_process("import thunkwright.compiler\nif True:" + script.format(warm=warm))
+    for warm in ("", "yes"):
+        process = in_new_process(script, WARM=warm)
         assert process.stdout == "120.0\n", process.stderr

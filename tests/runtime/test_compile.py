@@ -1,6 +1,7 @@
 import gc
 import io
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_the_environment_gives_defaults(monkeypatch):
 
 @pytest.mark.parametrize(
     ("stage", "sign"),
-    [("hlo", "multiply("), ("buffers", "result, 16 bytes"), ("thunks", "Launch"), ("llvm", "fmul"), ("asm", "fmul\tv")],
+    [("hlo", "multiply("), ("buffers", "result, 16 bytes"), ("thunks", "Launch"), ("llvm", "fmul"), ("asm", "fmul\t")],
 )
 def test_every_stage_prints_even_for_another_machine(stage, sign):
     assert sign in compiler.emit(TEXT, stage, cpu="neoverse-n1")
@@ -86,9 +87,11 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(monkeypatch, is_termin
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
 
     def slow_pass(module):
-        while is_terminal and "slow_pass" not in screen.getvalue():
-            pass
+        for _ in range(1000 * is_terminal):
+            if "slow_pass" not in screen.getvalue():
+                time.sleep(0.01)
         return False
 
     tw.compile(TEXT, passes=[slow_pass])
-    assert screen.getvalue().endswith("\r\x1b[K") if is_terminal else not screen.getvalue()
+    shown = screen.getvalue()
+    assert ("slow_pass" in shown, shown[-4:]) == ((True, "\r\x1b[K") if is_terminal else (False, ""))

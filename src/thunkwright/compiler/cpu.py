@@ -31,7 +31,7 @@ def compile(request: Request) -> Executable:
         module = request.verified_module() if isinstance(source, str) else source
         names, custom_targets = parameter_names(module), _custom_targets(module) if key else []
         program = _lower(module, options, target, progress)
-        image = build_image(program, target, names, options.verify_passes, progress.started)
+        image = build_image(program, target, names, options.verify_passes, progress.show)
         if key and _stands_alone(image, custom_targets):
             cache.write_image(key, image, custom_targets)
         return loader.load(image, target, options, lambda: (module, program.root))

@@ -6,7 +6,7 @@ import time
 from types import TracebackType
 from typing import Self
 
-from thunkwright.errors import Error
+from thunkwright.ir import Module
 
 _QUIET_SECONDS = 2.0
 _TICK_SECONDS = 0.25
@@ -14,10 +14,10 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 class Progress:
-    """It shows nothing for a short compile, or if standard error is not a terminal. It also observes pipelines."""
+    """It shows nothing for a short compile, or if standard error is not a terminal."""
 
     def __init__(self) -> None:
-        self._activity = "reading"
+        self._activity = lambda: "reading"
         self._finished = threading.Event()
         self._ticker = threading.Thread(target=self._tick, name="thunkwright-progress", daemon=True)
 
@@ -36,16 +36,13 @@ class Progress:
         if self._finished.wait(_QUIET_SECONDS):
             return
         while not self._finished.is_set():
-            line = f"thunkwright: compiling for {time.monotonic() - start:.0f} s: {self._activity}"
+            line = f"thunkwright: compiling for {time.monotonic() - start:.0f} s: {self._activity()}"
             print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
             self._finished.wait(_TICK_SECONDS)
         print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
-    def started(self, name: str) -> None:
-        self._activity = name
+    def show(self, activity: str) -> None:
+        self._activity = lambda: activity
 
-    def finished(self, name: str) -> None:
-        pass
-
-    def failed(self, name: str, error: Error) -> None:
-        pass
+    def follow_passes(self, module: Module) -> None:
+        self._activity = lambda: module.pass_records[-1].name if module.pass_records else "passes"

@@ -18,8 +18,9 @@ from thunkwright.thunks.tree import Launch, Program
 def lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
     """Run every pass on `module`, in place, and emit its thunks."""
     passes = [*expand.for_native(options), *standard.optimisations(options), *backend.passes(target, options)]
-    Pipeline("cpu", passes, observer=progress).run(module, options)
-    progress.started("emitting thunks")
+    progress.follow_passes(module)
+    Pipeline("cpu", passes).run(module, options)
+    progress.show("emitting thunks")
     program = backend.emit(module, target, options)
     thunk_passes.standard(options)(program, thunk_passes.Context(options, target, module))
     return program

@@ -10,7 +10,7 @@ from thunkwright.codegen.function import Function, module_text
 from thunkwright.codegen.kernel import Kernel
 from thunkwright.native import symbols
 from thunkwright.native.linker import Code, Library
-from thunkwright.native.llvm import Translation
+from thunkwright.native.llvm import Translation, tuned_for
 from thunkwright.native.workers import Workers
 from thunkwright.target import Target
 
@@ -93,7 +93,7 @@ def build(
     functions: Iterable[Function], target: Target, verify: bool = False, report: Callable[[str], None] | None = None
 ) -> Code:
     """Compile `functions`, which may still be being generated. The code includes the routines that they need."""
-    with _lock, closing(Workers()) as workers:
+    with _lock, tuned_for(target), closing(Workers()) as workers:
         known = _routine_units.setdefault(target, {})
         own: list[_Unit] = []
         fresh: dict[str, _Unit] = {}
@@ -136,7 +136,7 @@ def _gather(own: Sequence[_Unit], routines: Mapping[str, _Unit]) -> Code:
 
 def compile_object(text: str, target: Target, assembly: bool = False) -> bytes:
     """One LLVM module, verified, as an object or as assembly."""
-    with _lock:
+    with _lock, tuned_for(target):
         translation = Translation(text, target, assembly, verify=True)
         translation.generate()
         return translation.result()

@@ -25,6 +25,19 @@ def initialise() -> None:
 
 
 @contextmanager
+def tuned_for(target: Target) -> Iterator[None]:
+    """LLVM's options belong to the process, which may have other users of llvmlite, so they are put back.
+
+    Loop strength reduction takes a third of LLVM's time, and x86's addressing modes leave it nothing to gain.
+    """
+    llvm.set_option("thunkwright", f"-disable-lsr={int(target.architecture == 'x86_64')}")
+    try:
+        yield
+    finally:
+        llvm.set_option("thunkwright", "-disable-lsr=0")
+
+
+@contextmanager
 def _machine(target: Target) -> Iterator[Any]:
     """A target machine that no other thread is using."""
     idle = _idle_machines.setdefault((target.cpu, target.features), [])
