@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -17,7 +18,7 @@ class Progress:
     """It shows nothing for a short compile, or if standard error is not a terminal."""
 
     def __init__(self) -> None:
-        self._activity = lambda: "reading"
+        self._activity: Callable[[], str] = lambda: "reading"
         self._finished = threading.Event()
         self._ticker = threading.Thread(target=self._tick, name="thunkwright-progress", daemon=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy._core.multiarray import _ARRAY_API  # type: ignore[attr-defined]
+from numpy._core.multiarray import _ARRAY_API
 
 from thunkwright.codegen.function import Function
 from thunkwright.errors import UnsupportedError
