@@ -1,5 +1,6 @@
 """JAX's LAPACK calls give XLA's results."""
 
+import ctypes
 import functools
 import inspect
 import itertools
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import thunkwright as tw
+from thunkwright.custom_calls.lapack import library
 
 jax = pytest.importorskip("jax")
 linalg = jax.lax.linalg
@@ -106,6 +108,16 @@ def test_perturbed_tridiagonal_solve(backend):
 
 def test_a_large_batch_is_shared_between_threads():
     check(linalg.eigh, [definite(np.float64, 301, 7)], "cpu", up_to_phase=True)
+
+
+@pytest.mark.parametrize("batch", [1, 300])
+def test_the_thread_count_of_the_library_is_put_back(batch):
+    if not library.openblas_address("get_num_threads"):
+        pytest.skip("SciPy is not built on OpenBLAS")
+    threads = ctypes.CFUNCTYPE(ctypes.c_int)(library.openblas_address("get_num_threads"))
+    before = threads()
+    check(linalg.cholesky, [definite(np.float32, batch, 20)], "cpu")
+    assert threads() == before
 
 
 @pytest.mark.parametrize("dims", [(1, 1), (37, 3, 3), (5, 2, 4), (2, 3, 5, 3), (6, 6)])

@@ -12,7 +12,6 @@ from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS
 from thunkwright.cpu.lapack import kernels, tiny
 from thunkwright.custom_calls import NativeCall, Plan, registry, resolve
-from thunkwright.custom_calls.lapack import library
 from thunkwright.ir import Builder, Instr, Shape, ops
 from thunkwright.ir.dtypes import U8
 from thunkwright.native import symbols
@@ -21,7 +20,6 @@ from thunkwright.target import Target
 
 _NATIVE_PREFIX = "custom_call."  # followed by the name in hexadecimal, since it is the user's text
 
-symbols.provide(kernels.SYMBOL_PREFIX, lambda symbol: library.address(symbol.removeprefix(kernels.SYMBOL_PREFIX)))
 symbols.provide(
     _NATIVE_PREFIX, lambda symbol: registry.native_address(bytes.fromhex(symbol.removeprefix(_NATIVE_PREFIX)).decode())
 )

@@ -1,4 +1,4 @@
-"""A kernel that calls a LAPACK routine on each problem of a batch. The library threads large problems itself."""
+"""Kernels that call a LAPACK routine on each problem. Our threads share a batch; the library's, one problem."""
 
 import math
 from typing import Any
@@ -11,37 +11,35 @@ from thunkwright.codegen.maths.floats import is_finite
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, pair, select
 from thunkwright.cpu.library.support import share, task_count
-from thunkwright.custom_calls.lapack import Buffer, Plan
+from thunkwright.custom_calls.lapack import Buffer, Plan, library
 from thunkwright.custom_calls.lapack.plans import NOT_FINITE
-from thunkwright.ir.dtypes import PRED, U8
+from thunkwright.ir.dtypes import PRED, S32, U8
+from thunkwright.native import symbols
 from thunkwright.target import Target
 
-SYMBOL_PREFIX = "lapack."
-_LARGEST_UNTHREADED = (
-    128 * 128
-)  # elements. On larger matrices, calls from several tasks fight for the library's threads
+_LAPACK, _OPENBLAS = "lapack.", "openblas."  # prefixes of symbols
+_LARGEST_UNTHREADED = 128 * 128  # elements; waking the library's threads for less costs more than they save
 _CALL_NANOSECONDS = 200
+
+symbols.provide(_LAPACK, lambda symbol: library.address(symbol.removeprefix(_LAPACK)))
+symbols.provide(_OPENBLAS, lambda symbol: library.openblas_address(symbol.removeprefix(_OPENBLAS)))
 
 
 def implement(plan: Plan, target: Target) -> Implementation:
     """`plan` is for transposed matrices."""
     count, arguments = math.prod(plan.batch), plan.arguments()
-    buffers = list(dict.fromkeys([*plan.buffers, *(x for x in arguments if isinstance(x, Buffer))]))
-    operands = sum(buffer.operand is not None for buffer in buffers)
-    results = sum(buffer.result is not None for buffer in buffers)
+    operands = sum(buffer.operand is not None for buffer in plan.buffers)
+    workspace = operands + sum(buffer.result is not None for buffer in plan.buffers)
     offsets, scratch_bytes = {}, 0
-    for buffer in buffers:
+    for buffer in dict.fromkeys([*plan.buffers, *(x for x in arguments if isinstance(x, Buffer))]):
         if buffer.result is None and not buffer.read_only:
             offsets[buffer] = scratch_bytes
             scratch_bytes += (buffer.size * buffer.dtype.size // ALIGNMENT + 1) * ALIGNMENT
     largest = max(buffer.size for buffer in plan.buffers if buffer.operand is not None)
-    tasks = (
-        task_count(target, count, count * (_CALL_NANOSECONDS + 10 * largest)) if largest <= _LARGEST_UNTHREADED else 1
-    )
+    large = largest > _LARGEST_UNTHREADED
+    tasks = task_count(target, count, count * (_CALL_NANOSECONDS + 10 * largest))
 
-    def body(frame: Frame) -> None:
-        scratch = frame.local(U8, scratch_bytes) if tasks > 1 or not scratch_bytes else None
-        scratch = scratch or frame.argument(operands + results, U8)
+    def solve_share(frame: Frame, scratch: Pointer, tasks: int) -> None:
         with share(frame, count, tasks) as problem:
             memory = {buffer: (scratch + offset).cast(buffer.dtype) for buffer, offset in offsets.items()}
             for buffer in plan.buffers:
@@ -56,7 +54,36 @@ def implement(plan: Plan, target: Target) -> Implementation:
                     _clear(memory[buffer], buffer.size)
             _solve(frame.fn, plan, arguments, memory)
 
-    return Implementation([Kernel(plan.routine, body, tasks)], scratch_bytes if tasks == 1 else 0)
+    def alone(frame: Frame) -> None:
+        saved = frame.fn.stack(S32, 1)
+        _limit_threads(saved, target.threads if large else 1)
+        solve_share(frame, frame.argument(workspace, U8), 1)
+        _restore_threads(saved)
+
+    if tasks == 1 or (large and count < target.threads):
+        return Implementation([Kernel(plan.routine, alone)], max(scratch_bytes, 1))
+    kernels = [
+        Kernel("limit_threads", lambda frame: _limit_threads(frame.argument(workspace, S32), 1)),
+        Kernel(plan.routine, lambda frame: solve_share(frame, frame.local(U8, scratch_bytes), tasks), tasks),
+        Kernel("restore_threads", lambda frame: _restore_threads(frame.argument(workspace, S32))),
+    ]
+    return Implementation(kernels, S32.size)
+
+
+def _limit_threads(saved: Pointer, most: int) -> None:
+    """The count belongs to the process. Only a caller that lowered it restores it, so that callers may overlap."""
+    fn = saved.fn
+    if library.openblas_address("set_num_threads"):
+        before = fn.call(_OPENBLAS + "get_num_threads", S32)
+        saved[0] = select(before > most, before, 0)
+        with fn.when(before > most):
+            fn.call(_OPENBLAS + "set_num_threads", None, before.like(most))
+
+
+def _restore_threads(saved: Pointer) -> None:
+    if library.openblas_address("set_num_threads"):
+        with saved.fn.when(saved[0] > saved.fn.call(_OPENBLAS + "get_num_threads", S32)):
+            saved.fn.call(_OPENBLAS + "set_num_threads", None, saved[0])
 
 
 def _clear(pointer: Pointer, count: int) -> None:
@@ -73,7 +100,7 @@ def _solve(fn: Function, plan: Plan, arguments: list[Buffer | NDArray[Any]], mem
         memory[info][0] = NOT_FINITE
     with fn.when(solvable):
         pointers = [memory[x] + x.skipped if isinstance(x, Buffer) else fn.table(x) for x in arguments]
-        fn.call(SYMBOL_PREFIX + plan.routine, None, *(pointer.address for pointer in pointers))
+        fn.call(_LAPACK + plan.routine, None, *(pointer.address for pointer in pointers))
         for imaginary, packed, vectors in plan.eigenvectors:
             _unpack(memory[imaginary], memory[packed], memory[vectors], imaginary.size)
 

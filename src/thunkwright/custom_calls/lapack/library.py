@@ -22,5 +22,13 @@ def address(routine: str) -> int:
     return int(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
+@functools.cache
+def openblas_address(name: str) -> int:
+    """Of `openblas_NAME`, or zero where SciPy is built on another library. Its wheels add a prefix."""
+    linked = ctypes.CDLL(importlib.import_module("scipy.linalg.cython_blas").__file__)
+    function = getattr(linked, f"scipy_openblas_{name}", None) or getattr(linked, f"openblas_{name}", None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def call(routine: str, arguments: Sequence[NDArray[Any]]) -> None:
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arguments))(address(routine))(*(x.ctypes.data for x in arguments))
