@@ -1,8 +1,8 @@
 """Spares a loop the copy of state that it cannot update in place, as a stencil's."""
 
+from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.analysis.loops import known_trip_count
 from thunkwright.buffers.values import Values
-from thunkwright.fusion.fuse import control_flow_computations
 from thunkwright.ir import Module, ops
 from thunkwright.loops.plan import plan_of
 from thunkwright.passes.loops import unroll

@@ -1,4 +1,4 @@
-"""Gives every value a buffer. Updates happen in place, and a copy is inserted only where the old value is still needed."""
+"""Gives every value a buffer. Updates happen in place, with a copy only where the old value is still needed."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -2,8 +2,8 @@
 
 import heapq
 
+from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.buffers.values import Value, Values, leaf_shapes, only_forwards
-from thunkwright.fusion.fuse import control_flow_computations
 from thunkwright.ir import Computation, Instr, Module, ops
 
 

@@ -21,12 +21,15 @@ from thunkwright.loops.lower import Lowering
 from thunkwright.loops.nodes import Grid
 from thunkwright.loops.printer import print_grid
 from thunkwright.options import Options
-from thunkwright.passes import PassLike, cse
+from thunkwright.passes import PassLike, Rules, cse, dce
+from thunkwright.passes.algebra.structure import element_of_tuple
 from thunkwright.passes.hoisting import hoist_invariants
 from thunkwright.target import Target
 from thunkwright.thunks.tree import Program
 
 _FIRST_RNG_STATE = 0x7012395
+_tidy_tuples = Rules("tidy_tuples")
+_tidy_tuples.rule(ops.GetTupleElement)(element_of_tuple)
 
 
 def passes(target: Target, options: Options) -> list[PassLike]:
@@ -37,6 +40,8 @@ def passes(target: Target, options: Options) -> list[PassLike]:
         PrepareMatmuls(target),
         cse,  # of packed operands
         hoist_invariants,
+        _tidy_tuples,  # not all of simplify, which would undo the forms that matmuls were given
+        dce,
         Fuse(target, is_matmul),
         alternate_loop_buffers,  # after fusion, which decides what can be updated in place
         schedule,

@@ -1,4 +1,4 @@
-"""Fusion: which values get memory (`stages`), which stages run block by block together (`groups`), and in what tiles."""
+"""Fusion: which values get memory (`stages`), which stages run together (`groups`), and in what tiles."""
 
 from thunkwright.fusion.fuse import Fuse
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.errors import PassError
 from thunkwright.fusion.dag import Node
 from thunkwright.fusion.groups import Group
@@ -15,18 +16,6 @@ from thunkwright.ir import Builder, Computation, Instr, Module, ops
 from thunkwright.target import Target
 
 _MOST_STAGES = 24
-
-
-def control_flow_computations(module: Module) -> list[Computation]:
-    """The entry and the parts of its loops and conditionals: those that become thunks. Callers come first."""
-    found = {module.entry: None}
-    pending = [module.entry]
-    while pending:
-        for instr in pending.pop().callers:
-            if isinstance(instr.op, ops.While | ops.Conditional):
-                pending += [called for called in instr.op.called if called not in found]
-                found |= dict.fromkeys(instr.op.called)
-    return list(found)
 
 
 @dataclass

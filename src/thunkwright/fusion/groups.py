@@ -17,7 +17,8 @@ class Facts:
 
     def __init__(self, stage: Stage, target: Target) -> None:
         self.stage = stage
-        self.ties = {source: self._ties(source) for source in stage.reads} | {x: {} for x in stage.updated}
+        self.ties = {source: self._ties(source) for source in stage.reads}
+        self.ties.update((source, {}) for source in stage.updated)
         self.reads = [self._traffic(source) for source in stage.reads]
         self.granules = {p: self._granule(p, target) for p, var in enumerate(stage.variables) if var.extent > 1}
         self.partial: set[int] = set()

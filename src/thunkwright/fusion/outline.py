@@ -99,9 +99,9 @@ def _reuses(group: Group, facts: list[Facts], sources: list[Instr]) -> Iterator[
     for number, fact in enumerate(facts):
         stage = fact.stage
         if stage.updated:
-            for root, operand in zip(stage.roots, stage.updated, strict=True):
-                if not any(operand in other.stage.reads for other in facts) and stage.updated.count(operand) == 1:
-                    yield group.results.index(root), sources.index(operand)
+            for root, old in zip(stage.roots, stage.updated, strict=True):
+                if sum(other.stage.updated.count(old) + (old in other.stage.reads) for other in facts) == 1:
+                    yield group.results.index(root), sources.index(old)
         if stage.kind != "map":
             continue
         for root in (root for root in stage.roots if root in group.results and root.shape.layout is None):

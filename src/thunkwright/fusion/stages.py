@@ -155,11 +155,7 @@ class StageFinder:
         if instr not in self._kinds:
             self.in_memory.update(instr.operands)
         elif self._kinds[instr] is None and self._may_inline(instr, uses):
-            unable = [
-                stage
-                for stage, index in uses
-                if stage.kind == "matmul" and any(i.variables for i in index) and not stays_strided(instr, index)
-            ]
+            unable = [stage for stage, index in uses if _is_operand(stage, index) and not stays_strided(instr, index)]
             for (stage, index), count in list(uses.items()):
                 if stage not in unable:
                     self._expand(stage, instr, index, count)
@@ -184,7 +180,7 @@ class StageFinder:
             return False  # read later, it would keep the whole array from being updated in place
         if isinstance(op, costs.VIEWS):
             return len(uses) <= 32 + 2 * len({stage for stage, _ in uses}) or source not in self._kinds
-        if instr in self.in_memory or any(stage.size >= MOST_MEMBERS for stage, _ in uses):
+        if instr in self.in_memory or any(stage.size >= MOST_MEMBERS or _is_operand(stage, i) for stage, i in uses):
             return False
         if sum(uses.values()) <= 1.1 * size and (len(uses) == 1 or (len(uses) <= 4 and self._recompute[instr][0] <= 8)):
             return True
@@ -241,3 +237,8 @@ class StageFinder:
             count = 1  # it is hoisted out of every loop
         uses = self._uses.setdefault(operand, {})
         uses[stage, index] = max(count, uses.get((stage, index), 0))
+
+
+def _is_operand(stage: Stage, index: Index) -> bool:
+    """Whether a read at `index` is a matmul's, which takes its operands from memory."""
+    return stage.kind == "matmul" and any(i.variables for i in index)

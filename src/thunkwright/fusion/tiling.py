@@ -76,7 +76,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     counts = [-(-axis.extent // tile) for axis, tile in zip(work.axes, tiles, strict=True)]
     cut = [(number, tiles[number], count) for number, count in enumerate(counts) if count > 1]
     blocks = math.prod(counts)
-    total = work.cycles + blocks * work.stages * costs.STAGE_START
+    total: float = work.cycles + blocks * work.stages * costs.STAGE_START
     held = inside = 0.0
     for size, steps, passes, inner_passes in work.traffic:
         part, repeats, run = float(size), 1, size

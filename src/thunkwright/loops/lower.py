@@ -1,5 +1,6 @@
 """From a fusion and its plan to the loop IR."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,9 +24,13 @@ from thunkwright.loops.nodes import (
     Region,
     Stage,
     Store,
+    Where,
     in_order,
 )
 from thunkwright.loops.plan import StagePlan, plan_of
+
+_LONG_ROW = 32  # elements, beside which one test per row costs nothing
+_MOST_NODES = 800  # in all copies of a stage's body
 
 Span = tuple[Affine, int]  # where a block starts along a dimension, and its size there
 
@@ -234,6 +239,7 @@ class _StageLowering:
     arrays: dict[Instr, Array]
     spans: list[Span]
     reduced: list[Span]
+    most_parts: int = 12
 
     def __post_init__(self) -> None:
         self.main = main_instr(self.roots[0])
@@ -249,7 +255,10 @@ class _StageLowering:
         if self.plan.kind == "scatter":
             return [self._scatter()]
         nest = self._nest()
-        if inner := self._divisors(nest):
+        nodes = in_order(nest.roots)
+        if self.plan.kind == "map" and (parts := self._parts(nodes)):
+            return [stage for part in parts for stage in part.stages()]
+        if inner := self._divisors(nest, nodes):
             self._restart(inner)
             nest = self._nest()
         return [(self._matmul() if self.plan.kind == "matmul" else None) or nest]
@@ -275,9 +284,32 @@ class _StageLowering:
             node = node.inputs[0]
         return node
 
-    def _divisors(self, nest: Nest) -> dict[int, int]:
+    def _parts(self, nodes: list[Expr]) -> list["_StageLowering"]:
+        """The stage cut where a pad or a concatenation changes sides, if that would happen within a vector's reach."""
+        tests = [test for x in nodes if isinstance(x, Where) for test in zip(x.indices, x.limits, strict=True)]
+        inside = 1
+        for d, (origin, size) in reversed(list(enumerate(self.spans)) if tests else []):
+            var, edges = (self.index[d] - origin).as_var, {0, size}
+            for index, limit in tests:
+                if var and (step := index.terms.get(var)) and len(index.terms) == 1:
+                    edges.update(-((index.constant + (step < 0) - bound) // step) for bound in (0, limit))
+            cuts = sorted(edge for edge in edges if 0 <= edge <= size)
+            if 2 < len(cuts) <= self.most_parts + 1 and len(nodes) * len(cuts) < _MOST_NODES:
+                return [
+                    dataclasses.replace(
+                        self,
+                        spans=[*self.spans[:d], (origin + low, high - low), *self.spans[d + 1 :]],
+                        most_parts=self.most_parts // (len(cuts) - 1),
+                    )
+                    for low, high in itertools.pairwise(cuts)
+                ]
+            if (inside := inside * size) >= _LONG_ROW:
+                break
+        return []
+
+    def _divisors(self, nest: Nest, nodes: list[Expr]) -> dict[int, int]:
         """The dimensions whose loops should be split, because indices divide them, with the inner size."""
-        indices = [i for node in in_order(nest.roots) for i in node.indices]
+        indices = [i for node in nodes for i in node.indices]
         if self.plan.kind == "matmul":  # it handles the panels of its right operand itself
             indices = [i for node in in_order(self._fold().values[:1]) for i in node.indices]
         else:

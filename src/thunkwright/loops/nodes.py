@@ -29,6 +29,7 @@ class Expr:
     """One element. Expressions form a graph, and are equal only to themselves."""
 
     __slots__ = ("dtype", "indices", "inputs", "variables")
+    variables: frozenset[Var]
 
     def __init__(self, dtype: DType, inputs: tuple[Expr, ...] = (), indices: tuple[Affine, ...] = ()) -> None:
         self.dtype = dtype

@@ -37,6 +37,7 @@ class Addressing:
     def new_lanes(self, used: int, width: int, remaining: Value | None = None) -> Lanes:
         """With `remaining`, only that many lanes are in use."""
         var, numbers = Var("lane", used), self.fn.vector(S32, range(width))
+        mask: Value | None
         if remaining is not None:
             mask = numbers < intrinsic("smin", remaining, width).to(S32)
         else:

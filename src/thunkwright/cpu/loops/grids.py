@@ -45,7 +45,7 @@ class GridEmitter:
                 if isinstance(stage, Nest):
                     emitter.nest(stage, repeats)
                 elif isinstance(stage, Matmul):
-                    emit_matmul(stage, self._addressing, self._pointer, emitter.fixed_offset)
+                    emit_matmul(stage, self._frame, self._addressing, self._pointer, emitter.fixed_offset)
                 else:
                     emitter.prefix(stage)
 

@@ -163,7 +163,7 @@ class NestEmitter:
             if type(atom) is Lookup:
                 value = elements.widen(self.value(atom.source, point))
                 return self.addressing.clamped(value, atom.high, self._lanes(atom.source, point))
-            return point.get(atom) or atom.index  # type: ignore[call-overload, no-any-return]
+            return point.get(atom) or atom.index  # type: ignore[call-overload]
 
         return index.substitute(value_of)
 

@@ -18,7 +18,7 @@ _LONG_RUN = 4096  # vector steps, from which more code for more overlap pays
 
 @dataclass(eq=False)
 class Level:
-    """One loop. Each turn covers `unroll` vectors of `width` lanes. A merged loop stands for those in `absorbed` too."""
+    """One loop. Each turn covers `unroll` vectors of `width` lanes. It also stands for the loops in `absorbed`."""
 
     var: Var
     extent: int

@@ -33,19 +33,33 @@ def most_rows(columns: int, total: DType, target: Target) -> int:
 
 
 def microkernel(operand: DType, total: DType, rows: int, columns: int) -> Routine:
-    """Takes (left, right, result, row table, segment table, segments, run, left step, right step, accumulate, ahead).
+    """Takes left, right, result, row table, segment table, segments, run, left step, right step, accumulate, ahead
+    and its step.
 
     The row table has each row's (left, result) offsets, and the segment table each segment's (left, right) offsets.
-    A segment is `run` steps of the depth. With each step, one cache line from `ahead` on is prefetched.
+    A segment is `run` steps of the depth. Each step prefetches the cache line at `ahead`, which then moves on.
     """
     build = functools.partial(_build, operand=operand, total=total, rows=rows, columns=columns)
-    return Routine(f"matmul_{operand}_{total}_{rows}x{columns}", (*[ADDRESS] * 5, *[S64] * 5, ADDRESS), build)
+    return Routine(f"matmul_{operand}_{total}_{rows}x{columns}", (*[ADDRESS] * 5, *[S64] * 5, ADDRESS, S64), build)
+
+
+def gather_panel(used: int, row_bytes: int) -> Routine:
+    """Takes (source, destination, rows, step), and copies `used` bytes of each row to lie `row_bytes` apart."""
+
+    def build(fn: Function) -> None:
+        source, destination = (Pointer(address, U8) for address in fn.parameters[:2])
+        with fn.loop(0, fn.parameters[2]) as row:
+            for start in range(0, used, fn.target.vector_bytes):
+                part = (source + row * fn.parameters[3] + start).load(min(fn.target.vector_bytes, used - start))
+                (destination + row * row_bytes + start).store(part)
+
+    return Routine(f"gather_panel_{used}_{row_bytes}", (ADDRESS, ADDRESS, S64, S64), build)
 
 
 def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int) -> None:
     left, right, result = (Pointer(address, U8) for address in fn.parameters[:3])
     row_table, segment_table = (Pointer(address, S64, frozen_at=0) for address in fn.parameters[3:5])
-    segments, run, left_step, right_step, accumulate, ahead = fn.parameters[5:]
+    segments, run, left_step, right_step, accumulate, ahead, ahead_step = fn.parameters[5:]
     lanes = fn.target.vector_bytes // total.size
     starts = range(0, columns, lanes)
     word = total if operand is total else S32  # a pair moves as one word
@@ -67,7 +81,7 @@ def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int) 
                 for vector, variable in zip(vectors, totals, strict=True):
                     variable.set(_multiply_add(operand, factor, vector, variable.get()))
             Pointer(upcoming.get(), U8).prefetch(2)
-            upcoming.set((Pointer(upcoming.get(), U8) + 16).address)
+            upcoming.set((Pointer(upcoming.get(), U8) + ahead_step).address)
             left_at.set(at + left_step)
             right_at.set(right_at.get() + right_step)
 

@@ -9,14 +9,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.cpu.matmul import microkernel
-from thunkwright.fusion.fuse import control_flow_computations
 from thunkwright.ir import Builder, DType, Instr, Module, Shape, dtypes, ops
 from thunkwright.loops import definitions, storage
 from thunkwright.loops.views import strides
 from thunkwright.target import Target
 
 _MARK = '"matmul"'
+_FEW_ROWS = 256  # with no more, packing as the micro-kernels go beats a pass of its own over the right operand
 _FEWEST_PRODUCTS = 1500  # below this, plain loops beat a call
 
 
@@ -30,6 +31,15 @@ def _is_worthwhile(rows: int, columns: int, depth: int) -> bool:
 
 def _size(x: Instr, dimensions: Sequence[int]) -> int:
     return math.prod(x.shape.dims[d] for d in dimensions)
+
+
+def _is_loop_invariant(x: Instr) -> bool:
+    """Whether `x` only views state that a loop hands on unchanged, so that its packing would be hoisted."""
+    while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse):
+        x = x.operands[0]
+    root = x.parent.root
+    is_state = isinstance(x.op, ops.GetTupleElement) and isinstance(x.operands[0].op, ops.Parameter)
+    return is_state and isinstance(root.op, ops.Tuple) and x in root.operands
 
 
 @dataclass
@@ -74,7 +84,7 @@ class PrepareMatmuls:
                 for step, size in zip(steps[-1 - depth_rank : -1], dims[-1 - depth_rank : -1], strict=True)
             )
             dense = dims[-1] <= width and span <= 2 * math.prod(dims[-1 - depth_rank :])
-            if dense or (rows <= 12 and span * total.size <= self.target.cache_bytes):
+            if dense or (rows <= _FEW_ROWS and not _is_loop_invariant(right)):
                 return right
         layout = storage.panel_layout(dims, depth_rank, width, group)
         return b.add(ops.Copy(), right, shape=Shape(right.shape.dtype, dims, layout))

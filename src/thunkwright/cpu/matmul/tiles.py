@@ -1,5 +1,6 @@
 """Emits a matmul stage: chunks of the depth, then panels of columns, then strips of rows."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,15 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thunkwright.codegen.function import Function
+from thunkwright.codegen.kernel import Frame
 from thunkwright.codegen.memory import Pointer
-from thunkwright.codegen.values import Value, intrinsic
+from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.cpu.loops.addressing import Addressing
 from thunkwright.cpu.matmul import microkernel
-from thunkwright.ir.dtypes import S64, U8
+from thunkwright.ir.dtypes import PRED, U8
 from thunkwright.loops.index import ZERO, Affine, Var
 from thunkwright.loops.nodes import Buffer, Matmul
 
 _MOST_TABLE_ROWS = 2048
+_SCATTERED_ROWS = 256  # rows that lie far apart compete for a few of the cache's sets, so a chunk has only this many
+_ROWS_WORTH_GATHERING = 24
 
 
 class _Loop(NamedTuple):
@@ -29,9 +33,13 @@ Pointers = tuple[Pointer, ...]
 
 
 def emit_matmul(
-    stage: Matmul, addressing: Addressing, pointer: Callable[[Buffer], Pointer], fixed: Callable[[Affine], Affine]
+    stage: Matmul,
+    frame: Frame,
+    addressing: Addressing,
+    pointer: Callable[[Buffer], Pointer],
+    fixed: Callable[[Affine], Affine],
 ) -> None:
-    fn, total, columns = addressing.fn, stage.result.dtype, stage.column.extent
+    fn, total, columns = frame.fn, stage.result.dtype, stage.column.extent
     width = stage.panel_width or microkernel.panel_width(columns, total, fn.target)
     panel, last = Var("panel", -(-columns // width)), Var("pair", stage.depth[-1].extent // stage.group)
     split = {stage.column: panel.index * width, stage.depth[-1]: last.index * stage.group}
@@ -50,17 +58,32 @@ def emit_matmul(
         for access, offset in zip(accesses, offsets, strict=True)
     )
     rows, outer = _merged(loops(stage.rows)), _merged(loops(stage.batch))
-    while len(rows) > 1 and math.prod(loop.extent for loop in rows) > _MOST_TABLE_ROWS:
+    while len(rows) > 1 and _points(rows) > _MOST_TABLE_ROWS:
         outer.append(rows.pop(0))
-    depth = _Depth(_merged(loops(depth_vars)), fn.target.cache_bytes // (4 * width * total.size))
-    [across] = loops([panel])
-    with _walking(fn, outer, start) as (at, _), depth.chunks(fn, at) as (chunk, arguments, resumed):
+    row_bytes, [across] = width * total.size, loops([panel])
+    depth = _Depth(_merged(loops(depth_vars)), row_bytes, fn.target.cache_bytes, _points(rows))
+    gathered = frame.local(U8, _points(depth.inner) * row_bytes) if depth.gathers else None
+    with _walking(fn, outer, start) as (at, _), depth.chunks(fn, at) as (chunk, segments, run, resumed):
         accumulate = fn.index(1) if stage.accumulate else resumed
         whole, rest = divmod(columns, width)
         for first, count, size in ((0, whole, width), (whole, 1, rest)):
-            if count and size:
-                with _walking(fn, [across._replace(extent=count)], _moved(chunk, across, first)) as (here, _):
-                    _strips(stage, rows, size, here, [*arguments, accumulate], across.steps[1])
+            if not (count and size):
+                continue
+            with _walking(fn, [across._replace(extent=count)], _moved(chunk, across, first)) as (here, [number]):
+                left, right, result = here
+                wraps = (number + first).eq(panel.high) & fn.constant(PRED, depth.count > 1)
+                ahead = select(wraps, (chunk[1] + depth.chunk_bytes).address, (right + across.steps[1]).address)
+                if gathered:
+                    name = fn.use(microkernel.gather_panel(size * total.size, row_bytes))
+                    fn.call(name, None, right.address, gathered.address, segments * run, fn.index(depth.right_step))
+                *per_segment, per_step = depth.as_read
+                table = fn.table(_offsets(per_segment, 1)).address
+                arguments = [table, segments, run, *map(fn.index, per_step.steps[:2]), accumulate]
+                _strips(stage, rows, size, (left, gathered or right, result), arguments, ahead, depth.right_step)
+
+
+def _points(loops: Sequence[_Loop]) -> int:
+    return math.prod(loop.extent for loop in loops)
 
 
 def _merged(loops: list[_Loop]) -> list[_Loop]:
@@ -96,48 +119,66 @@ def _offsets(loops: Sequence[_Loop], second: int) -> NDArray[np.int64]:
 
 
 class _Depth:
-    """The summed loops, cut into chunks whose part of the right operand stays in cache."""
+    """The summed loops, cut into chunks whose part of a panel stays in cache.
 
-    def __init__(self, loops: list[_Loop], most: int) -> None:
-        self._inner, self._outer = loops or [_Loop(1, (0, 0, 0))], []
-        if self._inner[-1].extent < 8:  # short runs would leave the micro-kernel's loop too often
-            self._inner.sort(key=lambda loop: loop.extent)
-        while len(self._inner) > 1 and math.prod(loop.extent for loop in self._inner[1:]) > most:
-            self._outer.append(self._inner.pop(0))
-        self._cut = self._inner[0]
-        self._count = -(-math.prod(loop.extent for loop in self._inner) // most)
-        size = -(-self._cut.extent // self._count)
-        self._count = -(-self._cut.extent // size)
-        self._inner[0] = self._cut._replace(extent=size)
+    A panel that is not packed already is prefetched while the one before it is in use. If many rows will read it,
+    it is then gathered into one piece.
+    """
+
+    def __init__(self, loops: list[_Loop], row_bytes: int, cache_bytes: int, rows: int) -> None:
+        self.inner, self._outer = loops or [_Loop(1, (0, 0, 0))], []
+        self.right_step = self.inner[-1].steps[1]
+        scattered = abs(self.right_step) > row_bytes
+        most = _SCATTERED_ROWS if scattered else cache_bytes // (4 * row_bytes)
+        while len(self.inner) > 1 and _points(self.inner[1:]) > most:
+            self._outer.append(self.inner.pop(0))
+        self._cut = self.inner[0]
+        size = -(-self._cut.extent // -(-_points(self.inner) // most))
+        self.count, self.chunk_bytes = -(-self._cut.extent // size), size * self._cut.steps[1]
+        self.inner[0] = self._cut._replace(extent=size)
+        even = all(a.steps[1] == b.steps[1] * b.extent for a, b in itertools.pairwise(self.inner))
+        self.gathers = scattered and even and rows >= _ROWS_WORTH_GATHERING
+        self.as_read = [
+            _Loop(extent, (left, right // self.right_step * row_bytes if self.gathers else right, 0))
+            for extent, (left, right, _) in self.inner
+        ]
 
     @contextmanager
-    def chunks(self, fn: Function, pointers: Pointers) -> Iterator[tuple[Pointers, list[Value], Value]]:
-        """Gives the micro-kernel's arguments about the depth, and a number that is zero for the first chunk only."""
-        size, (*segments, run) = self._inner[0].extent, self._inner
-        loops = [*self._outer, _Loop(self._count, tuple(step * size for step in self._cut.steps))]
+    def chunks(self, fn: Function, pointers: Pointers) -> Iterator[tuple[Pointers, Value, Value, Value]]:
+        """Gives a chunk's start, its segments, their length, and a number that is zero for the first chunk only."""
+        size = self.inner[0].extent
+        loops = [*self._outer, _Loop(self.count, tuple(step * size for step in self._cut.steps))]
         with _walking(fn, loops, pointers) as (at, counters):
-            here = intrinsic("smin", self._cut.extent - counters[-1] * size, size)
-            counts = (here * math.prod(loop.extent for loop in segments[1:]), run.extent) if segments else (1, here)
-            numbers = [fn.index(number) for number in (*counts, *run.steps[:2])]
-            yield at, [fn.table(_offsets(segments, 1)).address, *numbers], sum(counters[1:], counters[0])
+            here, resumed = intrinsic("smin", self._cut.extent - counters[-1] * size, size), sum(counters, fn.index(0))
+            if len(self.inner) == 1:
+                yield at, fn.index(1), here, resumed
+            else:
+                yield at, here * _points(self.inner[1:-1]), fn.index(self.inner[-1].extent), resumed
 
 
 def _strips(
-    stage: Matmul, rows: list[_Loop], columns: int, pointers: Pointers, arguments: list[Value], next_panel: int
+    stage: Matmul,
+    rows: list[_Loop],
+    columns: int,
+    pointers: Pointers,
+    arguments: list[Value],
+    next_panel: Value,
+    next_step: int,
 ) -> None:
     """All rows of one panel, in strips of nearly equal height."""
     fn, total = pointers[0].fn, stage.result.dtype
-    count, most = math.prod(loop.extent for loop in rows), microkernel.most_rows(columns, total, fn.target)
-    strips = -(-count // most)
+    count, most = _points(rows), microkernel.most_rows(columns, total, fn.target)
+    strips, lines = -(-count // most), -(-columns * total.size // 64)
     low, taller = divmod(count, strips)
     evenly_spaced = len(rows) == 1
     table = fn.table(_offsets([rows[0]._replace(extent=most)] if evenly_spaced else rows, 2))
-    run, segments = arguments[2], arguments[1]
     for first, repeats, height in ((0, taller, low + 1), (taller, strips - taller, low)):
         if repeats:
             name = fn.use(microkernel.microkernel(stage.left.dtype, total, height, columns))
             with _walking(fn, [_Loop(repeats, (0, 0, 0))], pointers) as (_, [strip]):
                 row = strip * height + first * (low + 1)
                 at, entries = (_moved(pointers, rows[0], row), table) if evenly_spaced else (pointers, table + row * 2)
-                ahead = pointers[1] + next_panel + (strip + first) * (run * segments * 16).to(S64)
-                fn.call(name, None, *(p.address for p in at), entries.address, *arguments, ahead.address)
+                # The first few strips each prefetch one cache line of every row of the next panel.
+                ahead = Pointer(next_panel, U8) + intrinsic("smin", strip + first, lines) * 64
+                step = select(strip + first <= lines, fn.index(next_step), 0)
+                fn.call(name, None, *(p.address for p in at), entries.address, *arguments, ahead.address, step)
