@@ -72,11 +72,10 @@ def test_start_and_done_on_one_device(start, done, sign):
     assert run_expanded(program, np.float32([1, 2, 3])).tolist() == [sign, 2 * sign, 3 * sign]
 
 
-@pytest.mark.parametrize(("header", "groups"), [("", "{{0,1}}"), (", replica_count=2", "{}")])
-def test_a_collective_of_several_devices_is_refused(header, groups):
-    line = f"ROOT total = f32[3] all-reduce(x), replica_groups={groups}, to_apply=add"
-    with pytest.raises(tw.Error, match=r"all-reduce \(in total\)"):
-        expanded(f"HloModule m{header}\n" + ADD + entry("x = f32[3] parameter(0)", line))
+def test_a_group_of_more_devices_than_the_module_has_is_refused():
+    line = "ROOT total = f32[3] all-reduce(x), replica_groups={{0,1}}, to_apply=add"
+    with pytest.raises(tw.Error, match=r"the module has 1 replicas \(in total\)"):
+        expanded(ADD + entry("x = f32[3] parameter(0)", line))
 
 
 def test_a_pinned_buffer_is_its_array():

@@ -1,12 +1,13 @@
 """Passes that take whatever a module holds down to the few ops that backends implement."""
 
 from thunkwright.expand import composite, linalg, random
+from thunkwright.expand.asynchronous import expand_asynchronous_ops, expand_fusions
+from thunkwright.expand.collectives import expand_collectives
 from thunkwright.expand.constants import FillElidedConstants
 from thunkwright.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
 from thunkwright.expand.layouts import drop_buffer_types, drop_layouts, expand_bitcasts
 from thunkwright.expand.library import expand_library_calls
 from thunkwright.expand.newer_ops import expand_newer_ops
-from thunkwright.expand.one_device import expand_device_ops, expand_fusions
 from thunkwright.expand.regions import expand_regions
 from thunkwright.expand.special import expand_special_functions
 from thunkwright.ir import Module, ops
@@ -29,7 +30,8 @@ expand_composite_ops.rule(ops.TriangularSolve)(linalg.expand_triangular_solve)
 
 _UNUSUAL_OPS = frozenset((
     ops.Bitcast, ops.CustomCall, ops.DynamicReshape, ops.ElidedConstant, ops.Fusion, ops.GetDimensionSize, ops.Rng,
-    ops.SetDimensionSize, ops.Uninterpreted,
+    ops.SetDimensionSize, ops.Uninterpreted, ops.Start, ops.Update, ops.Done,
+    *(cls for cls in ops.OPS.values() if issubclass(cls, ops.DeviceOp)),
 ))  # fmt: skip
 
 
@@ -44,13 +46,14 @@ class _IfUnusual(Pipeline):
 
 
 def for_interpreter(options: Options) -> list[PassLike]:
-    """What every backend needs. It leaves a static, row-major module for one device, with no calls."""
+    """What every backend needs. It leaves a static, row-major module, with no calls."""
     unusual: list[PassLike] = [
         FillElidedConstants(options.random_constants),
         pin_result_shape,
         expand_bitcasts,  # while every operand still has its layout
         drop_buffer_types,
-        expand_device_ops,
+        expand_asynchronous_ops,
+        expand_collectives,
         expand_library_calls,
         expand_special_functions,
         expand_fusions,
@@ -68,8 +71,8 @@ def for_native(options: Options) -> list[PassLike]:
 
 
 for _pass in (
-    FillElidedConstants, expand_bitcasts, expand_device_ops, expand_library_calls, expand_special_functions,
+    FillElidedConstants, expand_bitcasts, expand_library_calls, expand_special_functions,
     expand_fusions, drop_layouts, pad_dynamic_shapes, expand_rng, expand_newer_ops, expand_composite_ops,
-    expand_regions,
+    expand_regions, expand_asynchronous_ops, expand_collectives,
 ):  # fmt: skip
     register(_pass)

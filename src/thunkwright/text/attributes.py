@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from thunkwright.ir import ops
+from thunkwright.ir.groups import IdGroups
 from thunkwright.text.scanner import Scanner
 
 _TRUTH = re.compile(r"(true|false)\b")
 _FLOAT = re.compile(r"-?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf|nan)")
 _LABELS = re.compile(r"([0-9bf]+)_([0-9io]+)->([0-9bf]+)")
 _GRID = re.compile(r"-?[0-9]{1,19}(?:[_x]-?[0-9]{1,19})*+(?!\w)")
+_MESH_DEVICES = re.compile(r",\s*device_ids=\([^{}\n]*\{[^{}\n]*\}")
 _ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|(.))")
 _NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _WINDOW_KEYS = {
@@ -147,6 +149,13 @@ def _write_string(text: str) -> str:
     return '"' + _NEEDS_ESCAPE.sub(lambda found: b"\\%03o" % found[0][0], text.encode()).decode() + '"'
 
 
+def _read_groups(scanner: Scanner) -> IdGroups:
+    text = scanner.raw_value()
+    if text.endswith("]") and (rest := scanner.match(_MESH_DEVICES)):
+        text += rest[0]
+    return IdGroups(text)
+
+
 _DIMS = Syntax(lambda scanner: scanner.listed(scanner.integer), lambda dims: "{" + ",".join(map(str, dims)) + "}")
 _BY_TYPE = {
     "int": Syntax(Scanner.integer, str),
@@ -154,6 +163,7 @@ _BY_TYPE = {
     "bool": Syntax(lambda scanner: scanner.need(_TRUTH, "true or false")[0] == "true", lambda x: str(x).lower()),
     "str": Syntax(Scanner.name, str),
     "Dims": _DIMS,
+    "IdGroups": Syntax(_read_groups, lambda groups: groups.text),
     "tuple[int, ...]": _DIMS,
 }
 _BY_NAME = {
@@ -169,6 +179,8 @@ _NOT_ATTRIBUTES = {
     ops.Constant: ("literal",),
     ops.ElidedConstant: ("identity",),
     ops.Compare: ("total_order",),
+    ops.Update: ("started",),
+    ops.Done: ("started",),
     ops.Uninterpreted: ("name", "roles", "callees"),
 }
 

@@ -15,14 +15,12 @@ from thunkwright.text.literals import read_literal
 from thunkwright.text.scanner import ARRAY_SHAPE, CUT_OFF, NAME, STRING, Scanner, suggest
 
 # XLA's opcodes that have no class. Any opcode may also take an asynchronous suffix.
-_UNINTERPRETED = (
-    "all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "collective-reduce",
-    "domain", "dot-general", "infeed", "outfeed", "partition-id", "ragged-all-to-all", "recv", "reduce-scatter",
-    "replica-id", "send",
-)  # fmt: skip
+_UNINTERPRETED = ("collective-reduce", "domain", "dot-general")
 _ASYNCHRONOUS = ("-start", "-update", "-done")
 _BRANCHES = ("true_computation", "false_computation")
-_NOT_OPCODES = ("elided-constant", "uninterpreted")
+_NOT_OPCODES = ("async", "elided-constant", "uninterpreted")
+_NEVER_STARTED = ("constant", "elided-constant", "parameter", "uninterpreted")
+_LATER_STEPS: dict[str, type[ops.Op]] = {"update": ops.Update, "done": ops.Done}
 
 _HEADER = re.compile(r"HloModule\b[ \t]*%?([\w.-]*):?")
 _TABLE = re.compile(r"(?:FileNames|FunctionNames|FileLocations|StackFrames)(?![\w.-])")
@@ -221,6 +219,9 @@ class _Parser(Scanner):
     def _op_class(self, opcode: str, start: int) -> type[ops.Op]:
         if opcode in ops.OPS and opcode not in _NOT_OPCODES:
             return ops.OPS[opcode]
+        stem, _, step = opcode.rpartition("-")
+        if opcode.endswith(_ASYNCHRONOUS) and stem in ops.OPS and stem not in _NEVER_STARTED:
+            return _LATER_STEPS.get(step, ops.OPS[stem])  # a start is read as the op that it wraps
         if opcode not in _UNINTERPRETED and not opcode.endswith(_ASYNCHRONOUS):
             self.fail(f"{opcode} is not an opcode", start, suggest(opcode, [*ops.OPS, *_UNINTERPRETED]))
         return ops.Uninterpreted
@@ -287,7 +288,8 @@ class _Parser(Scanner):
             if field and field.syntax:
                 values[key] = field.syntax.read(self)
             elif field or key in CALLEE_ROLES:
-                if not field and cls is not ops.Uninterpreted and not (cls is ops.Conditional and key in _BRANCHES):
+                takes_any = cls in (ops.Uninterpreted, ops.Update, ops.Done)
+                if not field and not takes_any and not (cls is ops.Conditional and key in _BRANCHES):
                     self.fail(f"{cls.opcode} has no attribute {key}", found.start())
                 is_list = field.is_list if field else CALLEE_ROLES[key]
                 values[key] = self.listed(self._callee) if is_list else self._callee()
@@ -313,6 +315,8 @@ def _make_op(cls: type[ops.Op], opcode: str, values: dict[str, Any], raw: dict[s
     if cls is ops.Uninterpreted:
         calls = [(role, c) for role, value in values.items() for c in (value if CALLEE_ROLES[role] else [value])]
         return ops.Uninterpreted(opcode, tuple(role for role, _ in calls), tuple(callee for _, callee in calls))
+    if cls is ops.Update or cls is ops.Done:  # older texts repeat here what the start calls
+        return cls(opcode.rpartition("-")[0])
     if cls is ops.Compare:
         kind, order = raw.pop("type", "FLOAT"), raw.pop("order", "PARTIAL")
         if kind not in ("FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED") or order not in ("PARTIAL", "TOTAL", "WEAK"):
@@ -333,7 +337,7 @@ def _make_op(cls: type[ops.Op], opcode: str, values: dict[str, Any], raw: dict[s
         if field.is_required and key not in values:
             near = "".join(f"it has {other}: " for other in raw if suggest(other, [key]))
             raise ParseError(f"{opcode} needs the attribute {key}", location=location, remedy=f"{near}add {key}=...")
-    return cls(**values)
+    return ops.Start(cls(**values)) if opcode.endswith("-start") else cls(**values)
 
 
 def _infer(op: ops.Op, operands: tuple[Instr, ...], location: Location) -> Shape:

@@ -107,6 +107,8 @@ class _Printer:
 
     def _application(self, instr: Instr, names: dict[Instr, str]) -> str:
         op, opcode, inside = instr.op, instr.op.opcode, ", ".join([names[x] for x in instr.operands])
+        if isinstance(op, ops.Start):
+            op = op.wrapped
         attributes = self._fields(op)
         match op:
             case ops.Parameter(number):

@@ -1,6 +1,29 @@
 """Every op, with its attributes and its shape rule."""
 
 from thunkwright.ir.ops.base import OPS, Dims, Op
+from thunkwright.ir.ops.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Async,
+    Collective,
+    CollectiveBroadcast,
+    CollectivePermute,
+    DeviceOp,
+    Done,
+    GroupCollective,
+    Infeed,
+    Outfeed,
+    PartitionId,
+    RaggedAllToAll,
+    Recv,
+    ReduceScatter,
+    ReplicaId,
+    Send,
+    Start,
+    Transfer,
+    Update,
+)
 from thunkwright.ir.ops.control import (
     AddDependency,
     AfterAll,
@@ -120,18 +143,20 @@ from thunkwright.ir.ops.random import Rng, RngBitGenerator, RngGetAndUpdateState
 from thunkwright.ir.ops.windows import Reduce, ReduceWindow, SelectAndScatter, Sort, TopK, Window, WindowDim
 
 __all__ = [
-    "Abs", "Acos", "Acosh", "Add", "AddDependency", "AfterAll", "And", "Asin", "Asinh", "Atan2", "Atanh",
-    "BatchNormGrad", "BatchNormInference", "BatchNormTraining", "Binary", "Bitcast", "BitcastConvert", "Broadcast",
-    "Call", "Cbrt", "Ceil", "Cholesky", "Clamp", "Clz", "Compare", "Complex", "Concatenate", "Conditional", "Constant",
-    "ConvLabels", "Convert", "Convolution", "Copy", "Cos", "Cosh", "CustomCall", "Dims", "Divide", "Dot",
-    "DynamicReshape", "DynamicSlice", "DynamicUpdateSlice", "Elementary", "Elementwise", "ElidedConstant", "Erf",
+    "Abs", "Acos", "Acosh", "Add", "AddDependency", "AfterAll", "AllGather", "AllReduce", "AllToAll", "And", "Asin",
+    "Asinh", "Async", "Atan2", "Atanh", "BatchNormGrad", "BatchNormInference", "BatchNormTraining", "Binary", "Bitcast",
+    "BitcastConvert", "Broadcast", "Call", "Cbrt", "Ceil", "Cholesky", "Clamp", "Clz", "Collective",
+    "CollectiveBroadcast", "CollectivePermute", "Compare", "Complex", "Concatenate", "Conditional", "Constant",
+    "ConvLabels", "Convert", "Convolution", "Copy", "Cos", "Cosh", "CustomCall", "DeviceOp", "Dims", "Divide", "Done",
+    "Dot", "DynamicReshape", "DynamicSlice", "DynamicUpdateSlice", "Elementary", "Elementwise", "ElidedConstant", "Erf",
     "Exp", "Exp2", "Expm1", "Fft", "Floor", "Fma", "Forwarding", "Fusion", "Gather", "GetDimensionSize",
-    "GetTupleElement", "Imag", "Iota", "IsFinite", "Literal", "Log", "Log1p", "Log2", "Logistic", "Map", "Maximum",
-    "Minimum", "MulHi", "Multiply", "Negate", "Not", "OPS", "Op", "OptBarrier", "Or", "Pad", "Parameter", "PopCount",
-    "Power", "RaggedDot", "Real", "Reduce", "ReducePrecision", "ReduceWindow", "Remainder", "Reshape", "Reverse",
-    "Rng", "RngBitGenerator", "RngGetAndUpdateState", "RoundAway", "RoundEven", "Rsqrt", "ScaledDot", "Scan",
-    "Scatter", "Select", "SelectAndScatter", "SetDimensionSize", "ShiftLeft", "ShiftRightArithmetic",
-    "ShiftRightLogical", "Shuffle", "Sign", "Sin", "Sinh", "Slice", "Sort", "Sqrt", "StochasticConvert", "Subtract",
-    "Tan", "Tanh", "TopK", "Transpose", "TriangularSolve", "Tuple", "Unary", "Uninterpreted", "While", "Window",
+    "GetTupleElement", "GroupCollective", "Imag", "Infeed", "Iota", "IsFinite", "Literal", "Log", "Log1p", "Log2",
+    "Logistic", "Map", "Maximum", "Minimum", "MulHi", "Multiply", "Negate", "Not", "OPS", "Op", "OptBarrier", "Or",
+    "Outfeed", "Pad", "Parameter", "PartitionId", "PopCount", "Power", "RaggedAllToAll", "RaggedDot", "Real", "Recv",
+    "Reduce", "ReducePrecision", "ReduceScatter", "ReduceWindow", "Remainder", "ReplicaId", "Reshape", "Reverse", "Rng",
+    "RngBitGenerator", "RngGetAndUpdateState", "RoundAway", "RoundEven", "Rsqrt", "ScaledDot", "Scan", "Scatter",
+    "Select", "SelectAndScatter", "Send", "SetDimensionSize", "ShiftLeft", "ShiftRightArithmetic", "ShiftRightLogical",
+    "Shuffle", "Sign", "Sin", "Sinh", "Slice", "Sort", "Sqrt", "Start", "StochasticConvert", "Subtract", "Tan", "Tanh",
+    "TopK", "Transfer", "Transpose", "TriangularSolve", "Tuple", "Unary", "Uninterpreted", "Update", "While", "Window",
     "WindowDim", "Xor",
 ]  # fmt: skip

@@ -193,7 +193,7 @@ class CustomCall(Op):
 
 @op("uninterpreted")
 class Uninterpreted(Op):
-    """An op that is read and printed but never run, such as a collective. `callees[i]` is attribute `roles[i]`."""
+    """An op that is read and printed but never run, such as `domain`. `callees[i]` is attribute `roles[i]`."""
 
     name: str
     roles: tuple[str, ...] = ()

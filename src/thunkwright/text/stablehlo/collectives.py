@@ -1,59 +1,60 @@
-"""Rules for the ops that involve other devices or the host. They are kept as XLA spells them, but never run."""
+"""Rules for the ops that involve other devices or the host."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from thunkwright.ir import Computation, Instr, Shape, dtypes, ops
+from thunkwright.ir import Instr, Shape, dtypes, ops
+from thunkwright.ir.groups import IdGroups
 from thunkwright.ir.ops.base import one_or_tuple
+from thunkwright.ir.ops.collectives import NO_CHANNEL
 from thunkwright.text.stablehlo.dense import Dense
-from thunkwright.text.stablehlo.lowering import Site, braced, passed_in, quoted, rule
+from thunkwright.text.stablehlo.lowering import Site, passed_in, quoted, rule
 from thunkwright.text.stablehlo.regions import inline_region, promoted, reducer_of
 
 _TOKEN = Shape(dtypes.TOKEN)
+_WITH_GLOBAL_IDS = ("all_gather", "all_reduce", "reduce_scatter")
 _DIMENSIONS = {"all_gather": "all_gather_dim", "reduce_scatter": "scatter_dimension"}
 
 
-def _opaque(
-    s: Site, name: str, operands: Sequence[Instr], shape: Shape, to_apply: Computation | None = None, **attributes: str
-) -> Instr:
-    op = ops.Uninterpreted(name, ("to_apply",), (to_apply,)) if to_apply else ops.Uninterpreted(name)
-    instr = s.add(op, *operands, shape=shape)
-    instr.attributes = {key: text for key, text in attributes.items() if text}
-    return instr
-
-
-def _channel(s: Site) -> str:
+def _channel(s: Site) -> int:
     handle = s.attributes.group("channel_handle").typed("handle", int, 0)
-    return str(handle) if handle > 0 else ""
+    return handle if handle > 0 else NO_CHANNEL
 
 
-def _groups(s: Site, name: str) -> str:
+def _groups(s: Site, name: str = "replica_groups") -> IdGroups:
     """Short groups are padded with -1."""
     dense = s.attributes.typed(name, Dense)
     devices, width = dense.integers(), max((1, *dense.shape.dims[-1:]))
-    return braced([braced([d for d in devices[i : i + width] if d >= 0]) for i in range(0, len(devices), width)])
+    return IdGroups.of([d for d in devices[i : i + width] if d >= 0] for i in range(0, len(devices), width))
 
 
-def _participants(s: Site) -> dict[str, str]:
-    name = "source_target_pairs" if s.op.kind == "collective_permute" else "replica_groups"
-    global_ids = "true" * s.attributes.flag("use_global_device_ids")
-    return {"channel_id": _channel(s), name: _groups(s, name), "use_global_device_ids": global_ids}
+def _participants(s: Site) -> dict[str, Any]:
+    global_ids = {"use_global_device_ids": True} if s.attributes.flag("use_global_device_ids") else {}
+    s.require(not global_ids or s.op.kind in _WITH_GLOBAL_IDS, "has no attribute use_global_device_ids")
+    return {"channel_id": _channel(s), "replica_groups": _groups(s), **global_ids}
 
 
 @rule("partition_id", "replica_id", operands=0)
 def device_number(s: Site) -> Instr:
-    return _opaque(s, s.op.kind.replace("_", "-"), [], s.shape)
+    return s.add(ops.ReplicaId() if s.op.kind == "replica_id" else ops.PartitionId(), shape=s.shape)
 
 
-@rule("all_gather", "collective_broadcast", "collective_permute", operands=None, results=None)
+@rule("collective_permute", operands=None, results=None)
+def collective_permute(s: Site) -> Instr:
+    op = ops.CollectivePermute(_groups(s, "source_target_pairs"), channel_id=_channel(s))
+    return s.add(op, *s.operands, shape=s.shape)
+
+
+@rule("all_gather", "collective_broadcast", operands=None, results=None)
 @rule("all_reduce", "reduce_scatter", operands=None, results=None, regions=1)
 def collective(s: Site) -> Instr:
-    attributes, operands, combine = _participants(s), s.operands, None
+    fields, operands = _participants(s), s.operands
     if s.op.kind in _DIMENSIONS:
-        attributes["dimensions"] = braced([s.attributes.typed(_DIMENSIONS[s.op.kind], int)])
+        fields["dimensions"] = (s.attributes.typed(_DIMENSIONS[s.op.kind], int),)
     for region in s.op.regions:
-        combine = reducer_of(s, region, 1)[0]
+        fields["to_apply"] = reducer_of(s, region, 1)[0]
         operands = [promoted(s, [x], region)[0] for x in operands]
-    return _opaque(s, s.op.kind.replace("_", "-"), operands, s.shape, combine, **attributes)
+    return s.add(ops.OPS[s.op.kind.replace("_", "-")](**fields), *operands, shape=s.shape)
 
 
 @rule("all_to_all", operands=None, results=None)
@@ -65,7 +66,7 @@ def all_to_all(s: Site) -> list[Instr]:
         dims = x.shape.dims
         fits = 0 <= split < len(dims) and 0 <= joined < len(dims) and count > 0 and dims[split] % count == 0
         s.require(fits, f"cannot split dimension {split} of {x.shape} into {count}")
-        x = _opaque(s, "all-to-all", [x], x.shape, None, **_participants(s), dimensions=braced([split]))
+        x = s.add(ops.AllToAll((split,), **_participants(s)), x)
         piece = [size // count if d == split else size for d, size in enumerate(dims)]
         x = s.reshape(x, [*piece[:split], count, *piece[split:]])
         order = [d for d in range(len(dims) + 1) if d != split]
@@ -76,13 +77,18 @@ def all_to_all(s: Site) -> list[Instr]:
 
 def _config(s: Site, name: str) -> dict[str, str]:
     text = s.attributes.typed(name, str, "")
-    return {name: text and quoted(text)}
+    return {name: quoted(text)} if text else {}
 
 
-def _transfer(s: Site, name: str, operands: Sequence[Instr], data: Shape, done: Shape) -> Instr:
-    attributes = {"channel_id": _channel(s), "is_host_transfer": "true" * s.attributes.flag("is_host_transfer")}
-    start = _opaque(s, name, operands, Shape.tuple_of([data, Shape(dtypes.U32), _TOKEN]), None, **attributes)
-    return _opaque(s, f"{name}-done", [start], done, None, **attributes)
+def _transfer(s: Site, cls: type[ops.Transfer], operands: Sequence[Instr], data: Shape) -> Instr:
+    op = cls(_channel(s), s.attributes.flag("is_host_transfer"))
+    start = s.add(op, *operands, shape=Shape.tuple_of([data, Shape(dtypes.U32), _TOKEN]))
+    if "source_target_pairs" in s.attributes and not op.is_host_transfer:
+        pairs = quoted(_groups(s, "source_target_pairs").text)
+        start.attributes = {"frontend_attributes": f"{{_xla_send_recv_source_target_pairs={pairs}}}"}
+    done = s.add(ops.Done(op.opcode), start)
+    done.attributes = op.as_attributes()
+    return done
 
 
 @rule("infeed", "recv", operands=1, results=None, only_arrays=False)
@@ -90,9 +96,10 @@ def receive(s: Site) -> list[Instr]:
     shapes = s.shapes[:-1]
     result = Shape.tuple_of([data := one_or_tuple(shapes), _TOKEN])
     if s.op.kind == "recv":
-        instr = _transfer(s, "recv", s.operands, data, result)
+        instr = _transfer(s, ops.Recv, s.operands, data)
     else:
-        instr = _opaque(s, "infeed", s.operands, result, None, **_config(s, "infeed_config"))
+        instr = s.add(ops.Infeed(), *s.operands, shape=result)
+        instr.attributes = _config(s, "infeed_config")
     return [*s.split(s.element(instr, 0), shapes), s.element(instr, 1)]
 
 
@@ -101,9 +108,10 @@ def send(s: Site) -> Instr:
     s.require(s.operands, "needs a token")
     data, token = s.bundle(s.operands[:-1]), s.operands[-1]
     if s.op.kind == "send":
-        return _transfer(s, "send", [data, token], data.shape, _TOKEN)
-    attributes = {"outfeed_shape": str(data.shape), **_config(s, "outfeed_config")}
-    return _opaque(s, "outfeed", [data, token], _TOKEN, None, **attributes)
+        return _transfer(s, ops.Send, [data, token], data.shape)
+    instr = s.add(ops.Outfeed(), data, token)
+    instr.attributes = {"outfeed_shape": str(data.shape), **_config(s, "outfeed_config")}
+    return instr
 
 
 # Shardings say where a value lives, and never change it.
