@@ -47,6 +47,11 @@ class Target:
         return 64 if self.has_masks else 32 if "avx2" in self.features else 16
 
     @property
+    def panel_bytes(self) -> int:
+        """The widest row of a matmul's register tile."""
+        return self.vector_bytes * self.vector_registers // 8
+
+    @property
     def vector_registers(self) -> int:
         return 32 if self.has_masks or "neon" in self.features else 16
 

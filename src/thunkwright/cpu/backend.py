@@ -11,7 +11,9 @@ from thunkwright.buffers.steps import Buffer, Loop, Run, View
 from thunkwright.codegen.kernel import Implementation, Kernel
 from thunkwright.cpu import custom_calls, library, serial
 from thunkwright.cpu.loops.grids import GridEmitter
-from thunkwright.cpu.matmul.prepare import PrepareMatmuls, is_matmul
+from thunkwright.cpu.matmul.convolutions import split_dilated_inputs
+from thunkwright.cpu.matmul.operands import is_matmul
+from thunkwright.cpu.matmul.prepare import PrepareMatmuls
 from thunkwright.cpu.reductions import rewrite_reductions
 from thunkwright.emit import Call, emit_program
 from thunkwright.errors import UnsupportedError
@@ -37,6 +39,7 @@ def passes(target: Target, options: Options) -> list[PassLike]:
         custom_calls.prepare,
         library.prepare,
         rewrite_reductions,
+        split_dilated_inputs,
         PrepareMatmuls(target),
         cse,  # of packed operands
         hoist_invariants,

@@ -55,6 +55,8 @@ class Facts:
         granule = 1
         if position == rank - 1:
             granule = math.lcm(*(storage.panel_width(x.shape.layout) or 1 for x in packed))
+            if stage.kind == "matmul" and granule == 1:
+                granule = target.panel_bytes // stage.main.shape.dtype.size
         elif position == (len(stage.variables) - 1 if stage.kind == "matmul" else rank - 2):
             granule = math.lcm(*(storage.group_size(x.shape.layout) for x in packed))
         is_minor = position < rank and math.prod(stage.dims[position + 1 :]) == 1

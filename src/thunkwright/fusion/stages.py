@@ -16,6 +16,7 @@ from thunkwright.loops.views import stays_strided
 
 MOST_MEMBERS = 600  # LLVM's time grows faster than a function's length
 _UNROLLED_REDUCTION = 16
+_MANY_READS = 4
 _CHEAP = 3  # cycles per vector that are better spent again than saved by a trip through memory
 
 
@@ -178,6 +179,10 @@ class StageFinder:
         source = instr.operands[0]
         if source in self._overwritten and 2 * size <= source.shape.size:
             return False  # read later, it would keep the whole array from being updated in place
+        if size > 64 and _is_slow_to_read(instr):
+            rereads = [count for (stage, _), count in uses.items() if stage.kind != "matmul"]
+            if max(rereads, default=0) >= _MANY_READS * size:
+                return False
         if isinstance(op, costs.VIEWS):
             return len(uses) <= 32 + 2 * len({stage for stage, _ in uses}) or source not in self._kinds
         if instr in self.in_memory or any(stage.size >= MOST_MEMBERS or _is_operand(stage, i) for stage, i in uses):
@@ -237,6 +242,15 @@ class StageFinder:
             count = 1  # it is hoisted out of every loop
         uses = self._uses.setdefault(operand, {})
         uses[stage, index] = max(count, uses.get((stage, index), 0))
+
+
+def _is_slow_to_read(instr: Instr) -> bool:
+    """Whether vectors of it need more than a plain load."""
+    op, dims = instr.op, instr.shape.dims
+    if isinstance(op, ops.Transpose):
+        kept = [source for source, size in zip(op.dimensions, dims, strict=True) if size > 1]
+        return kept[-1] != max(kept)
+    return isinstance(op, ops.Pad | ops.Concatenate | ops.Gather)
 
 
 def _is_operand(stage: Stage, index: Index) -> bool:

@@ -79,16 +79,16 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     total: float = work.cycles + blocks * work.stages * costs.STAGE_START
     held = inside = 0.0
     for size, steps, passes, inner_passes in work.traffic:
-        part, repeats, run = float(size), 1, size
+        part, repeats, run, between = float(size), 1, size, 0.0
         for number, tile, count in cut:
             if step := steps[number]:
                 part /= count
                 run = min(run, step * tile)
             else:
-                repeats *= count
+                repeats, between = repeats * count, between or part  # what is read before an element comes again
         if passes:
             rate = costs.SECOND_LEVEL if 4 * size <= cache_bytes else costs.SHARED_LEVEL
-            again = _rate(part, cache_bytes) / 2
+            again = _rate(between, cache_bytes) / 2
             total += size * (passes * rate * (1 + _STREAM_START_BYTES / max(run, 64)) + (repeats - 1) * again)
         if inner_passes:
             held += part

@@ -330,6 +330,8 @@ class _StageLowering:
             return None
         *outer, column = self.loops
         layout = self.main.operands[1].shape.layout
+        if column not in right.variables:
+            left, right, layout = right, left, None
         group, width = storage.group_size(layout), storage.panel_width(layout)
         typed = result.dtype is fold.dtype and left.dtype is right.dtype and left.dtype.size * group == fold.dtype.size
         lies = width is not None or (right.offset.is_linear and right.offset.stride(column) == 1)

@@ -13,7 +13,7 @@ from thunkwright.thunks.tree import CommandBuffer, Conditional, Copy, Launch, Se
 NO_ALLOCATION = -1  # in a slot that holds a plain number
 COPY_KERNEL = -1  # in place of a kernel's number
 
-_COPY_PART = 128 << 10  # the least that is worth another thread
+_COPY_PART = 512 << 10  # the least that is worth another thread
 _COUNTER_PADDING = 7  # slots on each side, so that counting does not disturb the cache lines that workers read
 
 

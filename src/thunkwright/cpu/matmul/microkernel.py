@@ -24,7 +24,7 @@ def paired_type(operand: DType, total: DType, target: Target) -> DType | None:
 
 def panel_width(columns: int, total: DType, target: Target) -> int:
     lanes = target.vector_bytes // total.size
-    return lanes * min(-(-columns // lanes), target.vector_registers // 8)
+    return min(-(-columns // lanes) * lanes, target.panel_bytes // total.size)
 
 
 def most_rows(columns: int, total: DType, target: Target) -> int:
