@@ -156,7 +156,7 @@ def test_a_thunk_pass_from_a_plugin():
     [
         ("hlo", "ENTRY"),
         ("buffers", "parameter"),
-        ("thunks", "kernel"),
+        ("thunks", "Launch"),
         ("loops", "for"),
         ("llvm", "fsub"),
         ("asm", "sub"),

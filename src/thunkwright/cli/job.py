@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 import traceback
 import types
@@ -32,13 +33,16 @@ class Job:
 
     @staticmethod
     def prepare(file: str, names: str, settings: Sequence[str], plugins: Sequence[str], backend: str | None) -> "Job":
-        defined = {name: thing for path in plugins for name, thing in _load_plugin(path).items()}
         table = split_settings(settings)
+        wanted = _listed(names) + _listed(table.pop("passes", ""))
+        if not set(wanted) <= set(passes.registered()):
+            importlib.import_module("thunkwright.compiler.stages")  # slow, but it registers the other built-in passes
+        defined = {name: thing for path in plugins for name, thing in _load_plugin(path).items()}
         thunk_passes = [canonical(name) for name in _listed(table.pop("thunk_passes", ""))]
         for name in thunk_passes:
             if name not in defined:
                 raise unknown("thunk pass in a --plugin", name, defined)
-        chosen, options = passes.configure(_listed(names) + _listed(table.pop("passes", "")), table)
+        chosen, options = passes.configure(wanted, table)
         options["thunk_passes"] = [_instance(defined[name]) for name in thunk_passes]
         options["passes"] = chosen or [passes.lookup(name) for name in Options.resolve().passes]
         if backend is not None:

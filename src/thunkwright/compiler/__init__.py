@@ -15,7 +15,7 @@ from thunkwright.runtime.executable import Executable
 __all__ = ["BACKENDS", "STAGES", "compile", "emit"]
 
 BACKENDS = ("cpu", "interpreter")
-STAGES = ("hlo", "buffers", "thunks", "llvm", "asm")
+STAGES = ("hlo", "buffers", "thunks", "loops", "llvm", "asm")
 _PLANNED = ("cuda", "cuda-sim")
 
 

@@ -29,6 +29,8 @@ def lower(module: Module, options: Options, target: Target, progress: Progress) 
 def stage_text(module: Module, program: Program, target: Target, stage: str) -> str:
     if stage == "hlo":
         return str(module)
+    if stage == "loops":
+        return backend.print_loops(module)
     if stage == "buffers":
         return "\n".join(_buffer_lines(program))
     if stage == "thunks":
