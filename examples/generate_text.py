@@ -79,8 +79,8 @@ def main():
         return str(Path(args.model, name)) if Path(args.model).is_dir() else hf_hub_download(args.model, name)
 
     config = json.loads(Path(fetch("config.json")).read_text())
-    tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
-    prompt = tokenizer.encode(args.prompt).ids
+    tokenizer = Tokenizer.from_file(fetch("tokenizer.json")).compile()
+    prompt = [int(token) for token in tokenizer.encode(args.prompt).ids]
     if not prompt or not 0 < args.tokens <= config["n_positions"] - len(prompt):
         parser.error(f"give a prompt and at least one token to generate, {config['n_positions']} tokens at most in all")
     stored = load_file(fetch("model.safetensors"))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from thunkwright.ir import ops
 from thunkwright.ir.groups import IdGroups
@@ -202,4 +202,4 @@ def _fields_of(cls: type[ops.Op]) -> dict[str, Field]:
     return fields
 
 
-fields_of: Callable[[type[ops.Op]], dict[str, Field]] = functools.cache(_fields_of)
+fields_of = cast(Callable[[type[ops.Op]], dict[str, Field]], functools.cache(_fields_of))
