@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import F32, F64, PRED, DType
+from thunkwright.ir.dtypes import F32, F64, PRED, S64, DType
 
 if TYPE_CHECKING:
     from thunkwright.codegen.function import Function
@@ -37,6 +37,8 @@ def type_suffix(dtype: DType, lanes: int = 1) -> str:
 
 def literal(dtype: DType, number: float) -> str:
     """A scalar in LLVM's spelling. For a type that is held as bits, `number` is those bits."""
+    if dtype is S64 and type(number) is int and abs(number) < 1 << 63:  # offsets, which are most constants
+        return str(number)
     if dtype is F32 or dtype is F64:
         if dtype is F32 and math.isfinite(number):
             with np.errstate(over="ignore"):

@@ -29,6 +29,7 @@ from thunkwright.passes.hoisting import hoist_invariants
 from thunkwright.target import Target
 from thunkwright.thunks.tree import Program
 
+_LAUNCHES_IN_A_LOOP = 10_000  # a guess, which only decides how much code a kernel is worth
 _FIRST_RNG_STATE = 0x7012395
 _tidy_tuples = Rules("tidy_tuples")
 _tidy_tuples.rule(ops.GetTupleElement)(element_of_tuple)
@@ -52,7 +53,7 @@ def passes(target: Target, options: Options) -> list[PassLike]:
 
 
 def emit(module: Module, target: Target, options: Options) -> Program:
-    return emit_program(module, assign_buffers(module, options.donate), _Emitter(target), options.guard_pages)
+    return emit_program(module, assign_buffers(module, options.donate), _Emitter(module, target), options.guard_pages)
 
 
 def print_loops(module: Module) -> str:
@@ -70,13 +71,13 @@ def _fingerprint(instr: Instr) -> Hashable:
     return instr.attributes["backend_config"], *body
 
 
-def _kernel(name: str, grid: Grid) -> Kernel:
-    return Kernel(name, lambda frame: GridEmitter(grid, frame).emit(), grid.task.extent)
+def _kernel(name: str, grid: Grid, launches: int) -> Kernel:
+    return Kernel(name, lambda frame: GridEmitter(grid, frame, launches).emit(), grid.task.extent)
 
 
 class _Emitter:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, module: Module, target: Target) -> None:
+        self._entry, self._target = module.entry, target
         self._implementations: dict[Hashable, Implementation] = {}
         self._rng_state = Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
 
@@ -97,7 +98,7 @@ class _Emitter:
         return serial.loop_as_call(loop, self.calls)
 
     def _find(self, instr: Instr) -> Implementation:
-        key = _fingerprint(instr)
+        key = _fingerprint(instr), instr.parent is self._entry
         if (found := self._implementations.get(key)) is None:
             found = self._implementations[key] = self._implement(instr)
         return found
@@ -106,7 +107,8 @@ class _Emitter:
         if isinstance(instr.op, ops.Fusion):
             lowering = Lowering(instr)
             name = "_".join(dict.fromkeys(stage.kind for stage in lowering.plan.stages))
-            return Implementation([_kernel(name, grid) for grid in lowering.grids], lowering.workspace_bytes)
+            launches = 1 if instr.parent is self._entry else _LAUNCHES_IN_A_LOOP
+            return Implementation([_kernel(name, grid, launches) for grid in lowering.grids], lowering.workspace_bytes)
         if isinstance(instr.op, library.HANDLES):
             return library.implement(instr, self._target)
         raise UnsupportedError(

@@ -4,16 +4,19 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from thunkwright.ir import Builder, Computation, Instr, Shape, define, ops, reducer
-from thunkwright.ir.dtypes import S32, S64
+import numpy as np
+
+from thunkwright import interpreter
+from thunkwright.ir import Builder, Computation, Instr, Shape, define, dtypes, ops, reducer
+from thunkwright.ir.dtypes import PRED, S32, S64
 from thunkwright.loops import idioms
 from thunkwright.passes import Rules
 
 rewrite_reductions = Rules("rewrite_reductions")
 
 
-def _on_arrays(b: Builder, scalar: Computation, arguments: Sequence[Instr]) -> Instr:
-    """A scalar computation with one result, applied to each element."""
+def _on_arrays(b: Builder, scalar: Computation, arguments: Sequence[Instr]) -> list[Instr]:
+    """The results of a scalar computation, applied to each element."""
     dims = arguments[0].shape.dims
     arrays = {parameter: [x] for parameter, x in zip(scalar.parameters, arguments, strict=True)}
     for instr in scalar.instructions:
@@ -29,7 +32,7 @@ def _on_arrays(b: Builder, scalar: Computation, arguments: Sequence[Instr]) -> I
                 arrays[instr] = [inputs[number]]
             case op:
                 arrays[instr] = [b.add(op, *inputs, shape=instr.shape.with_dims(dims))]
-    return arrays[scalar.root][0]
+    return arrays[scalar.root]
 
 
 @rewrite_reductions.rule(ops.ReduceWindow)
@@ -65,7 +68,7 @@ def select_then_scatter(b: Builder, instr: Instr) -> Instr:
         absent, present = (
             b.add(ops.Compare(how), at, b.constant(0, counter)) for how, at in (("LT", new_at), ("GE", kept_at))
         )
-        keep = b.add(ops.Or(), absent, b.add(ops.And(), present, _on_arrays(b, op.select, [kept, new])))
+        keep = b.add(ops.Or(), absent, b.add(ops.And(), present, *_on_arrays(b, op.select, [kept, new])))
         return b.pack([b.add(ops.Select(), keep, kept, new), b.add(ops.Select(), keep, kept_at, new_at)])
 
     positions = b.reshape(b.iota(Shape(counter, (x.shape.size,)), 0), dims)
@@ -85,4 +88,71 @@ def select_then_scatter(b: Builder, instr: Instr) -> Instr:
 
     start = b.broadcast(initial, dims)
     is_chosen = b.add(ops.Compare("EQ"), spread(chosen, b.constant(-1, counter)), positions)
-    return b.add(ops.Select(), is_chosen, _on_arrays(b, op.scatter, [start, spread(source, initial)]), start)
+    return b.add(ops.Select(), is_chosen, *_on_arrays(b, op.scatter, [start, spread(source, initial)]), start)
+
+
+def _extreme_sought(reducer: Computation) -> ops.Op | None:
+    """Maximum or Minimum, if a (value, index) reducer keeps the first NaN, or else the first of the most extreme.
+
+    A reducer that only compares and selects is fully described by how it treats each ordering of its arguments.
+    """
+    for instr in reducer.instructions:
+        plain_test = isinstance(instr.op, ops.Compare) and not instr.op.total_order
+        on_truth = isinstance(instr.op, ops.And | ops.Or | ops.Not) and instr.shape.dtype is PRED
+        if not (plain_test or on_truth or isinstance(instr.op, ops.Parameter | ops.Select | ops.Tuple)):
+            return None
+    dtype, counter = (parameter.shape.dtype for parameter in reducer.parameters[:2])
+    if dtype is counter and any(_mixes(reducer, instr) for instr in reducer.instructions):
+        return None
+    values = np.array([1, 2, np.nan] if dtype.is_float else [1, 2]).astype(dtype.numpy)
+    places = np.arange(2, dtype=counter.numpy)
+    a, i, b, j = np.meshgrid(values, places, values, places)
+    shapes = [Shape(dtypes.from_numpy(x.dtype), x.shape) for x in (a, i, b, j)]
+    probe = define("probe", shapes, lambda builder, *xs: builder.pack(_on_arrays(builder, reducer, xs)))
+    value, index = interpreter.evaluate(probe, [a, i, b, j])
+    for op, beats in ((ops.Maximum(), a > b), (ops.Minimum(), a < b)):
+        wins = beats | (a != a)
+        right_value = np.array_equal(value, np.where(wins, a, b), equal_nan=dtype.is_float)
+        if right_value and np.array_equal(index, np.where(wins | ((a == b) & (i < j)), i, j)):
+            return op
+    return None
+
+
+def _mixes(reducer: Computation, instr: Instr) -> bool:
+    """Whether an instruction puts a value beside an index, or anything but parameters."""
+    data = instr.operands[-2:] if isinstance(instr.op, ops.Compare | ops.Select) else ()
+    roles = {reducer.parameters.index(x) % 2 if isinstance(x.op, ops.Parameter) else -1 for x in data}
+    return len(roles) > 1 or -1 in roles
+
+
+def _counts_along(x: Instr, dimension: int) -> bool:
+    if isinstance(x.op, ops.Broadcast) and dimension in x.op.dimensions:
+        return _counts_along(x.operands[0], x.op.dimensions.index(dimension))
+    return x.op == ops.Iota(dimension)
+
+
+@rewrite_reductions.rule(ops.Reduce)
+def find_then_locate(b: Builder, instr: Instr) -> Instr | None:
+    """An argmax is two reductions that may run in any order: the maximum, then the first place that holds it."""
+    match instr:
+        case Instr(ops.Reduce((axis,), chooser), [x, places, Instr(ops.Constant(start)), Instr(ops.Constant(first))]):
+            dims, dtype, counter = x.shape.dims, x.shape.dtype, places.shape.dtype
+        case _:
+            return None
+    kept = [d for d in range(len(dims)) if d != axis]
+    side_by_side = math.prod(dims[axis + 1 :]) >= 16 or (dims[axis] < 256 and x.shape.size >= 32 * dims[axis])
+    value_unused = all(user.op == ops.GetTupleElement(1) for user in instr.users) and instr is not b.computation.root
+    plain = dtype.numpy.kind in "fiu" or dtype is dtypes.BF16
+    if side_by_side or dims[axis] < 64 or not (plain and value_unused and counter in (S32, S64)) or first.array != 0:
+        return None
+    extreme = _extreme_sought(chooser) if _counts_along(places, axis) and dims[axis] < 1 << 31 else None
+    if extreme is None or start.array != idioms.identity(extreme, dtype):
+        return None
+    best = b.reduce(x, extreme, start.array, [axis])
+    is_best = b.add(
+        ops.Or(), b.add(ops.Compare("EQ"), x, b.broadcast(best, dims, kept)), b.add(ops.Compare("NE"), x, x)
+    )
+    where = b.reduce(
+        b.add(ops.Select(), is_best, places, b.full(places.shape, dims[axis])), ops.Minimum(), dims[axis], [axis]
+    )
+    return b.pack([best, where])

@@ -59,10 +59,12 @@ class Facts:
                 granule = target.panel_bytes // stage.main.shape.dtype.size
         elif position == (len(stage.variables) - 1 if stage.kind == "matmul" else rank - 2):
             granule = math.lcm(*(storage.group_size(x.shape.layout) for x in packed))
-        is_minor = position < rank and math.prod(stage.dims[position + 1 :]) == 1
-        if is_minor or any(steps[position] == source.shape.dtype.size for source, _, steps in self.reads):
-            granule = math.lcm(granule, target.vector_bytes // 4)
         return granule
+
+    def is_minor(self, position: int) -> bool:
+        dims = self.stage.dims
+        written = position < len(dims) and math.prod(dims[position + 1 :]) == 1
+        return written or any(steps[position] == source.shape.dtype.size for source, _, steps in self.reads)
 
     def _is_ordered(self, position: int) -> bool:
         """Whether blocks along this loop would write the same elements, or wait for each other."""
@@ -70,7 +72,7 @@ class Facts:
         if stage.kind == "prefix":
             return position == idioms.cumulative_dimension(stage.main)
         if isinstance(op, ops.Scatter):
-            return position not in _disjoint_update_dims(op, stage.main)
+            return position not in idioms.disjoint_update_dims(stage.main)
         if isinstance(op, ops.Convolution) and stage.kind == "matmul" and position == op.dim_labels.output[1]:
             return op.feature_group_count * op.batch_group_count > 1
         return position >= len(stage.dims)
@@ -80,15 +82,6 @@ class Facts:
         if isinstance(op, ops.Dot | ops.Convolution):
             return position >= len(stage.dims)
         return isinstance(op, ops.Reduce | ops.Scatter) and idioms.monoid(op.to_apply) is not None
-
-
-def _disjoint_update_dims(op: ops.Scatter, instr: Instr) -> list[int]:
-    update = instr.operands[-1].shape
-    batch = [d for d in range(update.rank) if d not in op.update_window_dims]
-    rank = instr.operands[0].shape.rank
-    kept = [d for d in range(rank) if d not in op.inserted_window_dims + op.input_batching_dims]
-    fixed = [u for u, d in zip(op.update_window_dims, kept, strict=True) if d not in op.scatter_dims_to_operand_dims]
-    return fixed + [batch[d - (d > op.index_vector_dim)] for d in op.scatter_indices_batching_dims]
 
 
 def step_bytes(array: Instr, dimension: int) -> int:
@@ -188,6 +181,7 @@ class Group:
         return Axis(
             self.stages[0].variables[cut[self.stages[0]]].extent,
             math.lcm(*(fact.granules[cut[fact.stage]] for fact in self.facts)),
+            any(fact.is_minor(cut[fact.stage]) for fact in self.facts),
             sum(stage.roots[0].shape.bytes for stage in partial),
             len(self.stages) > 1 and any(stage.updated for stage in partial),
         )

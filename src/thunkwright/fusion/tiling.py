@@ -8,12 +8,14 @@ from typing import NamedTuple
 from thunkwright.fusion import costs
 
 _TASKS_PER_THREAD = 8
+_VECTOR = 16  # elements that fill a vector and a cache line, near enough for every type
 _STREAM_START_BYTES = 400  # what starting a new run of addresses costs, before prefetching takes hold
 
 
 class Axis(NamedTuple):
     extent: int
     granule: int  # a tile is a multiple of this
+    is_minor: bool  # vectors run along it, so a short tile should be whole vectors
     partial_bytes: int  # of the results that cutting it leaves partial
     required: bool = False  # the kernel is only possible if this axis is cut
 
@@ -57,19 +59,21 @@ def best_tiling(work: Workload, threads: int, cache_bytes: int) -> Tiling:
 
 def _finer(axes: tuple[Axis, ...], tiles: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     for number, (axis, tile) in enumerate(zip(axes, tiles, strict=True)):
-        if (smaller := _halved(axis.extent, axis.granule, tile)) < tile:
+        if (smaller := _halved(axis.extent, axis.granule, axis.is_minor, tile)) < tile:
             yield (*tiles[:number], smaller, *tiles[number + 1 :])
 
 
 @functools.lru_cache(maxsize=4096)
-def _halved(extent: int, granule: int, tile: int) -> int:
+def _halved(extent: int, granule: int, is_minor: bool, tile: int) -> int:
     """About half of `tile`. A divisor of the extent spares the code for a last, short block."""
-    half = -(-tile // (2 * granule)) * granule
-    for step in (math.lcm(granule, 16), granule):
+    whole = math.lcm(granule, _VECTOR)
+    least = whole if is_minor else granule
+    half = -(-tile // (2 * least)) * least
+    for step in (whole, granule if half >= 8 * _VECTOR else least):
         near = range(-(-half * 6 // (10 * step)) * step, min(half * 14 // 10, tile - 1) + 1, step)
         if divisors := [size for size in near[:: len(near) // 4096 + 1] if extent % size == 0]:
             return min(divisors, key=lambda size: abs(size - half))
-    return half if half < 64 else -(-half // math.lcm(granule, 16)) * math.lcm(granule, 16)
+    return half if half < 4 * _VECTOR else -(-half // whole) * whole
 
 
 def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes: int) -> Tiling:

@@ -63,3 +63,14 @@ def pads_neutrally(instr: Instr) -> bool:
         return False
     wide = accumulator_type(instr.shape.dtype)
     return bool(initial.literal.array.astype(wide.numpy) == identity(combine, wide))
+
+
+def disjoint_update_dims(instr: Instr) -> list[int]:
+    """The dimensions of a scatter's updates along which no two can meet, whatever the indices."""
+    op, update = instr.op, instr.operands[-1].shape
+    assert isinstance(op, ops.Scatter)
+    batch = [d for d in range(update.rank) if d not in op.update_window_dims]
+    rank = instr.operands[0].shape.rank
+    kept = [d for d in range(rank) if d not in op.inserted_window_dims + op.input_batching_dims]
+    fixed = [u for u, d in zip(op.update_window_dims, kept, strict=True) if d not in op.scatter_dims_to_operand_dims]
+    return fixed + [batch[d - (d > op.index_vector_dim)] for d in op.scatter_indices_batching_dims]

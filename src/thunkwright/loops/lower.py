@@ -354,7 +354,10 @@ class _StageLowering:
             values: list[Expr] = [Apply(_monoid(instr), dtype, present[0], converted(updates[0], dtype))]
         else:
             values = definitions.apply_reducer(instr.op.to_apply, [*present, *updates])
-        window = frozenset().union(*(index[d].variables for d in instr.op.update_window_dims))
+        # A window dimension that the indices do not move may stay outside them, where memory has it.
+        last_index = max((d for d in range(len(index)) if d not in instr.op.update_window_dims), default=-1)
+        outer = [d for d in idioms.disjoint_update_dims(instr) if d < last_index]
+        window = frozenset().union(*(index[d].variables for d in instr.op.update_window_dims if d not in outer))
         loops = sorted(self.loops, key=lambda var: var in window)
         stores = tuple(target.store(at, value) for target, value in zip(self.targets, values, strict=True))
         return Nest(tuple(loops), stores, frozenset(loops) - window, fits)

@@ -19,7 +19,7 @@ class Lanes(NamedTuple):
     var: Var
     width: int
     mask: Value | None = None
-    mask_varies: bool = False  # otherwise exactly the first `var.extent` lanes are in use
+    is_spare: bool = False  # seldom run, so short code matters most. If not, the first `var.extent` lanes are in use
 
 
 class Addressing:
@@ -34,7 +34,7 @@ class Addressing:
         self.bound[var] = value
         return var.index
 
-    def new_lanes(self, used: int, width: int, remaining: Value | None = None) -> Lanes:
+    def new_lanes(self, used: int, width: int, remaining: Value | None = None, is_spare: bool = False) -> Lanes:
         """With `remaining`, only that many lanes are in use."""
         var, numbers = Var("lane", used), self.fn.vector(S32, range(width))
         mask: Value | None
@@ -43,7 +43,7 @@ class Addressing:
         else:
             mask = self.fn.vector(dtypes.PRED, [lane < used for lane in range(width)]) if used < width else None
         self.bound[var] = numbers
-        return self._lanes.setdefault(var, Lanes(var, width, mask, remaining is not None))
+        return self._lanes.setdefault(var, Lanes(var, width, mask, is_spare or remaining is not None))
 
     def clamped(self, value: Value, high: int, lanes: Lanes | None) -> Affine:
         """An integer value as an index from 0 to `high`."""
@@ -117,7 +117,7 @@ class Addressing:
                 continue
             lanes = self.lanes_of(offset)
             strided = lanes and len(offsets) > 1 and self._strided(offset, lanes)
-            if lanes and strided and abs(strided[1]) > SHUFFLED_STRIDE and not lanes.mask_varies:
+            if lanes and strided and abs(strided[1]) > SHUFFLED_STRIDE and not lanes.is_spare:
                 run = 1
                 while run < lanes.width and all(offset + k in wanted for k in range(run, 2 * run)):
                     run *= 2
@@ -149,7 +149,7 @@ class Addressing:
             bare += (guard.inner - guard.index) * bare.terms[guard]
             guards.append(guard)
         strided = self._strided(bare, lanes)
-        if strided is None or not strided[1] or (abs(strided[1]) > SHUFFLED_STRIDE and (guards or lanes.mask_varies)):
+        if strided is None or not strided[1] or (abs(strided[1]) > SHUFFLED_STRIDE and (guards or lanes.is_spare)):
             return self.address(base, offset).load(width, mask)
         first, stride = strided
         start = self.address(base, first)
@@ -201,7 +201,7 @@ class Addressing:
                     None if lanes.mask is None else lanes.mask.shuffle([at // stride for at in range(stride * width)])
                 )
                 start.store(woven, mask)
-            elif lanes.mask_varies:
+            elif lanes.is_spare:
                 self.address(base, offset).store(value, lanes.mask)
             else:
                 for lane in range(lanes.var.extent):

@@ -14,7 +14,9 @@ STACK_BYTES = 512  # smaller local buffers go on the stack, from where LLVM can 
 
 
 class GridEmitter:
-    def __init__(self, grid: Grid, frame: Frame) -> None:
+    def __init__(self, grid: Grid, frame: Frame, launches: int) -> None:
+        """`launches` is about how often a call of the program runs the kernel."""
+        self._launches = launches
         self._grid, self._frame, self._fn = grid, frame, frame.fn
         self._addressing = Addressing(frame.fn)
         self._locals: dict[str, Pointer] = {}  # by name: smaller blocks use the memory of the first region's
@@ -43,7 +45,7 @@ class GridEmitter:
             with self._fn.scope():
                 emitter = NestEmitter(self._addressing, self._pointer)
                 if isinstance(stage, Nest):
-                    emitter.nest(stage, repeats)
+                    emitter.nest(stage, repeats * self._launches)
                 elif isinstance(stage, Matmul):
                     emit_matmul(stage, self._frame, self._addressing, self._pointer, emitter.fixed_offset)
                 else:

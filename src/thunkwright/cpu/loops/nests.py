@@ -124,9 +124,10 @@ class NestEmitter:
         fixed = dict.fromkeys(level.absorbed, ZERO)
 
         def lanes(used: int, remaining: Value | None = None) -> Affine:
-            return (
-                addressing.new_lanes(used, width if level.masked else used, remaining).var.index if used > 1 else ZERO
-            )
+            if used == 1:
+                return ZERO
+            is_spare = level.masked and used < width and level.steps > 4
+            return addressing.new_lanes(used, width if level.masked else used, remaining, is_spare).var.index
 
         def cover(start: Affine, count: int, whole: Affine) -> None:
             starts = [
@@ -143,7 +144,10 @@ class NestEmitter:
         else:
             with self._scoped(self.fn.loop(0, turns)) as turn:
                 cover(addressing.counter(turn, turns) * span, span, lanes(width))
-            if rest:
+            if width == 1 and rest > 1:
+                with self._scoped(self.fn.loop(0, rest)) as turn:
+                    cover(addressing.counter(turn, rest) + turns * span, 1, ZERO)
+            elif rest:
                 cover(ZERO + turns * span, rest, lanes(width))
 
     def _key(self, node: Expr, point: Point) -> Hashable:

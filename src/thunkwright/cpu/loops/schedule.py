@@ -12,7 +12,8 @@ from thunkwright.loops.nodes import Apply, Expr, Fold, Load, Nest, Where, in_ord
 from thunkwright.target import Target
 
 _UNROLLED_FOLD = 16
-_CODE_BUDGET = 400  # instructions that unrolling may make of one body
+_CODE_BUDGET = 320  # instructions that unrolling may make of one body
+_WORTH_UNROLLING = 3000  # instructions run, per call of the program
 _LONG_RUN = 4096  # vector steps, from which more code for more overlap pays
 
 
@@ -64,14 +65,16 @@ class Schedule:
         self._body = sum(size for variables, size in self._weights.items() if variables) + len(nest.stores)
         self._lanes = self._lane_count()
 
-        points = math.prod(level.extent for level in self.loops)
-        few = points * max([_size(levels) for levels in self.folds.values()], default=1) <= 4
+        self._points = math.prod(level.extent for level in self.loops)
+        self._longest_fold = max(map(_size, self.folds.values()), default=1)
+        self._copies, self._transposes = 1, False
+        few = self._points * self._longest_fold <= 4
         candidates = [level for level in reversed(self.loops) if level.var not in nest.ordered]
         candidates += [ls[-1] for fold, ls in self.folds.items() if ls and not isinstance(fold.combine, Computation)]
         self.vector = None if few else min([*candidates, None], key=self._cost)
         if self.vector:
-            self._vectorise(self.vector, points)
-        self._unroll(points * repeats)
+            self._vectorise(self.vector)
+        self._unroll(self._points * repeats)
 
     def _merged(self, loops: tuple[Var, ...]) -> list[Level]:
         """Neighbouring loops become one where every index treats them as one."""
@@ -141,70 +144,80 @@ class Schedule:
         levels = (level for level in self._levels.values() if level.var not in self._nest.ordered)
         return next((level for level in levels if offset.stride(level.var) == 1 and level.extent >= 4), None)
 
-    def _vectorise(self, vector: Level, points: int) -> None:
-        in_registers = points <= 64 and vector.extent <= self._lanes  # masks would keep a small array in memory
+    def _vectorise(self, vector: Level) -> None:
+        in_registers = self._points <= 64 and vector.extent <= self._lanes  # masks would keep a small array in memory
         vector.masked = self._target.has_masks and not in_registers
         vector.width = self._width(vector) if vector.masked else min(self._lanes, vector.extent)
         if vector in self.loops:
             self.loops.sort(key=lambda level: level is vector)
 
     def _unroll(self, total_points: int) -> None:
+        """Every copy of the body costs compile time, so a nest that does little work gets none."""
         vector, free = self.vector, [level for level in self.loops if level.var not in self._nest.ordered]
-        copies = 1
+        vector_steps = total_points * self._longest_fold / (vector.width if vector else 1)
+        if vector_steps * self._body >= _WORTH_UNROLLING or (not vector and self._points <= 4):
+            self._unroll_folds()
+            self._unroll_transposes(free)
+            for level in free if math.prod(level.steps for level in free) <= 8 and self._points <= 64 else ():
+                self._grow(level, level.steps)
+            for level in free[-2:]:
+                if level is not vector and level.extent <= 4:
+                    self._grow(level, level.extent)
+            if any(not level.is_unrolled for levels in self.folds.values() for level in levels):
+                self._unroll_chains(free)
+            elif vector and self._copies == 1 and vector_steps >= _LONG_RUN:
+                self._grow(vector, 2 if vector.steps % 2 == 0 or vector.steps > 16 else 1)
+        if vector:
+            plain = all(_lane_stride(offset, vector, vector.width) in (0, 1) for offset, _ in self._accesses)
+            is_cold = vector_steps * self._body < _WORTH_UNROLLING
+            vector.one_body = vector.masked and vector.unroll == 1 and (is_cold or (self._body > 20 and plain))
 
-        def unroll(level: Level, factor: int, budget: int = _CODE_BUDGET) -> None:
-            nonlocal copies
-            factor = min(factor, level.steps, budget // (self._body * copies))
-            if factor > level.unroll:
-                factor = next((f for f in range(factor, factor // 2, -1) if level.steps % f == 0), factor)
-                copies = copies // level.unroll * factor
-                level.unroll = factor
+    def _grow(self, level: Level, factor: int, budget: int = _CODE_BUDGET) -> None:
+        """Unroll by up to `factor`, and by a divisor of the trip count if one is near."""
+        others = self._copies // level.unroll
+        factor = min(factor, level.steps, budget // (self._body * others))
+        if factor > level.unroll:
+            level.unroll = next((f for f in range(factor, factor // 2, -1) if level.steps % f == 0), factor)
+            self._copies = others * level.unroll
 
-        outer_copies = 1
+    def _unroll_folds(self) -> None:
+        most = 1
         for levels in self.folds.values():
-            copies = 1
+            self._copies = 1
             for level in reversed(levels):
-                if level.steps * copies <= _UNROLLED_FOLD and level.steps * copies * self._body <= 2 * _CODE_BUDGET:
-                    unroll(level, level.steps, 2 * _CODE_BUDGET)
-                if not level.is_unrolled:
+                copies = level.steps * self._copies
+                if copies > (4 if level is self.vector else _UNROLLED_FOLD) or copies * self._body > 2 * _CODE_BUDGET:
                     break
-            outer_copies = max(outer_copies, copies)
-        copies = outer_copies
+                self._grow(level, level.steps, 2 * _CODE_BUDGET)
+            most = max(most, self._copies)
+        self._copies = most
 
-        transposes = False
+    def _unroll_transposes(self, free: list[Level]) -> None:
+        """A strided load becomes rows to transpose, if the loop along those rows is unrolled."""
+        vector, innermost = self.vector, [levels[-1] for levels in self.folds.values() if levels]
         for offset, is_store in self._accesses if vector else ():
             assert vector is not None
-            stride = _lane_stride(offset, vector, vector.width) or 0
-            across = self._across(offset)
-            if abs(stride) > SHUFFLED_STRIDE and not is_store and across and across is not vector:
-                innermost = across in free or any(levels[-1:] == [across] for levels in self.folds.values())
-                if innermost and across.unroll == 1:
-                    run = min(vector.width, across.extent, max(4, _CODE_BUDGET // (self._body * copies)))
+            strided = not is_store and abs(_lane_stride(offset, vector, vector.width) or 0) > SHUFFLED_STRIDE
+            across = self._across(offset) if strided else None
+            if across and across is not vector and across in free + innermost:
+                self._transposes = True
+                if across.unroll == 1 and self._copies <= 16:
+                    run = min(vector.width, across.extent, max(4, _CODE_BUDGET // (3 * self._body * self._copies)))
                     across.unroll = 1 << (run.bit_length() - 1)
-                    copies *= across.unroll
-                transposes = True
-        if math.prod(level.steps for level in free) <= 8:
-            for level in free:
-                unroll(level, level.steps, _CODE_BUDGET // 2)
-        for level in free[-2:]:
-            if level is not vector and level.extent <= 4:
-                unroll(level, level.extent)
+                    self._copies *= across.unroll
+                    self._body += 6  # each copy's share of the shuffles
 
-        if any(not level.is_unrolled for levels in self.folds.values() for level in levels):
-            # Independent accumulators hide the latency of a reduction's chain.
-            def chains() -> int:
-                return math.prod(level.unroll for level in free) * (
-                    1 if vector in free or not vector else vector.unroll
-                )
+    def _unroll_chains(self, free: list[Level]) -> None:
+        """Independent accumulators hide the latency of a reduction's chain."""
+        vector = self.vector
 
-            if vector and vector not in free:
-                unroll(vector, 4 // chains())
-            for level in reversed(free[-2:] if not transposes else []):
-                unroll(level, level.unroll * self._target.vector_registers // 4 // chains())
-        elif vector in free and vector and copies == 1 and total_points >= _LONG_RUN * vector.width:
-            unroll(vector, 2 if vector.steps % 2 == 0 or vector.steps > 16 else 1)
-        if vector:
-            vector.one_body = vector.masked and vector.unroll == 1 and self._body > 20 and not transposes
+        def chains() -> int:
+            return math.prod(level.unroll for level in {*free, vector} if level)
+
+        if vector and vector not in free:
+            self._grow(vector, 4 // chains())
+        for level in reversed(free[-2:] if not self._transposes else []):
+            self._grow(level, level.unroll * self._target.vector_registers // 4 // chains())
 
 
 def _size(levels: list[Level]) -> int:
