@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from thunkwright.jax import internals
 
 Array = NDArray[Any]
+_ALIGNMENT = 64  # JAX copies any memory that is less aligned
 
 
 def _is_key(aval: Any) -> bool:
@@ -55,18 +56,18 @@ def _lend(memory: Array, make: Callable[[Array], Any]) -> Any:
 
 
 def take(donated: Any, arrays: list[Array], position: int) -> None:
-    """Delete a donated JAX array, as JAX does. `arrays[position]` is left writable only if nobody else can see it."""
-    loan = _loans.pop(id(donated), None)
-    arrays[position] = _read_only(loan.memory if loan else arrays[position])
+    """Delete a donated JAX array, as JAX does, and put memory that nobody else can see in `arrays[position]`."""
+    if loan := _loans.pop(id(donated), None):
+        arrays[position] = loan.memory
     if isinstance(donated, internals.ArrayImpl) and not donated.is_deleted():
         donated.delete()
-    if loan:
-        internals.release_dropped_buffers()
-        if loan.view() is None:
-            arrays[position] = loan.memory
+    internals.release_dropped_buffers()
+    if loan is None or loan.view() is not None:
+        arrays[position] = _aligned_copy(arrays[position])
 
 
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def _aligned_copy(array: Array) -> Array:
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
