@@ -15,8 +15,9 @@ from fuzz.scope import ELEMENT_TYPES
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
 from thunkwright.ir import Module, ops
+from thunkwright.ir.ops.collectives import Async, DeviceOp
 
-_NEVER_RUN = ("elided-constant", "uninterpreted")
+_OUT_OF_REACH = (ops.ElidedConstant, ops.Uninterpreted, DeviceOp, Async)  # no value, or not one device's alone
 _SHRINKS_PER_KIND = {"wrong": 60, "hang": 0}  # a wrong value shows its cause only once it is shrunk
 _PLUMBING = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
 
@@ -30,7 +31,8 @@ class Report:
 
     @property
     def missed(self) -> list[str]:
-        wanted = [opcode for opcode in ops.OPS if opcode not in _NEVER_RUN] + [t.name for t in ELEMENT_TYPES]
+        wanted = [opcode for opcode, cls in ops.OPS.items() if not issubclass(cls, _OUT_OF_REACH)]
+        wanted += [dtype.name for dtype in ELEMENT_TYPES]
         return [name for name in wanted if name not in self.reached]
 
 

@@ -160,8 +160,9 @@ def scatter(s: Scope, x: Array | None = None) -> Array:
         vectors = np.moveaxis(vectors.reshape(*at.batch, len(at.index_map)), -1, at.vector_dim)
         indices = s.given(vectors.reshape(at.index_dims).copy())
         arrays, updates = [x], [s.array(x.dtype, at.result_dims)]
-        if s.chance(0.2):
-            arrays.append(s.array(s.dtype(), x.dims))
+        other = s.dtype()
+        if s.chance(0.2) and not (s.draft.portable and other is x.dtype):  # XLA mixes up one array given twice
+            arrays.append(s.array(other, x.dims))
             updates.append(s.array(arrays[1].dtype, at.result_dims))
         body = function("overwrite", [Shape(y.dtype) for y in arrays] * 2, lambda *both: both[len(arrays) :])
     else:

@@ -8,7 +8,7 @@ import numpy as np
 from fuzz import values
 from fuzz.cases import Tolerance
 from fuzz.scope import FLOATS, INEXACT, REAL, Scope, Unfit
-from thunkwright.expand.arrays import Array, function, where
+from thunkwright.expand.arrays import Array, function, positions, where
 from thunkwright.interpreter.numbers import convert, integer_range
 from thunkwright.ir import Computation, Shape, dtypes, ops
 
@@ -147,6 +147,8 @@ def reduce_pair(s: Scope) -> Array:
 
 def select_and_scatter(s: Scope) -> Array:
     x = s.small(s.cast(s.pick(least_rank=1), s.choose([dtypes.F32, dtypes.F32, dtypes.F64, dtypes.S32])))
+    if s.draft.portable:  # XLA does not break ties in index order
+        x = x * x.shape.size + positions(s, x.dims, x.dtype)
     window, direction = _window(s, x.dims, dilate=False), s.choose(["GE", "GE", "GT", "LE"])
     source = s.small(s.array(x.dtype, [w.positions(n) for w, n in zip(window, x.dims, strict=True)], small=True))
     select = function("select", [Shape(x.dtype)] * 2, lambda a, b: [a.apply(ops.Compare(direction), b)])
