@@ -36,7 +36,8 @@ class Job:
         table = split_settings(settings)
         wanted = _listed(names) + _listed(table.pop("passes", ""))
         if not set(wanted) <= set(passes.registered()):
-            importlib.import_module("thunkwright.compiler.stages")  # slow, but it registers the other built-in passes
+            for name in "compiler.stages", "scheduling.pipeline":  # slow, but they register the other built-in passes
+                importlib.import_module(f"thunkwright.{name}")
         defined = {name: thing for path in plugins for name, thing in _load_plugin(path).items()}
         thunk_passes = [canonical(name) for name in _listed(table.pop("thunk_passes", ""))]
         for name in thunk_passes:

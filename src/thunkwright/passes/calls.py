@@ -8,7 +8,10 @@ from thunkwright.passes.cleanup import identity
 from thunkwright.passes.registry import register
 
 CONTROL_FLOW = (ops.While, ops.Conditional)
-_SCALAR_CALLERS = (ops.Reduce, ops.ReduceWindow, ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.Map)
+_SCALAR_CALLERS = (
+    ops.Reduce, ops.ReduceWindow, ops.Scatter, ops.SelectAndScatter, ops.Sort, ops.Map, ops.AllReduce,
+    ops.ReduceScatter,
+)  # fmt: skip
 
 
 @register

@@ -182,6 +182,9 @@ class Body:
                 site.require(False, f"gives {one_or_tuple(has)}, but is declared as {site.shape}")
             if op.attributes and isinstance(made, Instr) and made in site.added:
                 _keep_annotations(op.attributes, made)
+            if isinstance(frontend := op.attributes.get("mhlo.frontend_attributes"), Attributes):
+                for instr in site.added if "_scheduling_group_id" in frontend else ():  # or the group gets gaps
+                    instr.attributes = {**instr.attributes, "frontend_attributes": _frontend_text(frontend)}
         except Error as error:
             error.location = error.location or op.location
             raise
@@ -297,12 +300,14 @@ def _keep_annotations(attributes: Attributes, instr: Instr) -> None:
     sharding, frontend = attributes.get("mhlo.sharding"), attributes.get("mhlo.frontend_attributes")
     if isinstance(sharding, str) and _SHARDING.fullmatch(sharding):  # the other spelling is a binary proto
         kept["sharding"] = " ".join(sharding.split())
-    if isinstance(frontend, Attributes):
-        pairs = [f"{_frontend_key(key)}={quoted(text)}" for key, text in frontend.items() if isinstance(text, str)]
-        if pairs:
-            kept["frontend_attributes"] = braced(pairs)
+    if isinstance(frontend, Attributes) and (text := _frontend_text(frontend)) != "{}":
+        kept["frontend_attributes"] = text
     if kept:
         instr.attributes = {**instr.attributes, **kept}
+
+
+def _frontend_text(frontend: Attributes) -> str:
+    return braced([f"{_frontend_key(key)}={quoted(text)}" for key, text in frontend.items() if isinstance(text, str)])
 
 
 def _frontend_key(key: str) -> str:

@@ -1,0 +1,47 @@
+"""Scheduling annotations, and the scheduler that hides communication behind compute.
+
+A module that neither communicates nor is annotated gets none of these passes, and does not pay for their import.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from thunkwright.ir import Module, ops
+from thunkwright.options import Options
+from thunkwright.passes import PassLike
+
+KEY = "_scheduling_group_id"  # the frontend attribute
+
+
+class Overlap(NamedTuple):
+    """The passes that a backend adds, by where they go."""
+
+    first: Sequence[PassLike] = ()  # on the module as it was written, so that errors speak of the user's lines
+    prepare: Sequence[PassLike] = ()  # after the optimisations, before anything that depends on the machine
+    fence: Sequence[PassLike] = ()  # before each pass that joins instructions
+    unfence: Sequence[PassLike] = ()  # and after it
+    last: Sequence[PassLike] = ()  # on the scheduled module
+
+    def fenced(self, *passes: PassLike) -> list[PassLike]:
+        return [*self.fence, *passes, *self.unfence] if passes else []
+
+
+NO_OVERLAP = Overlap()
+
+
+def overlap_passes(module: Module, options: Options, scratch_bytes: Callable[[Module], int]) -> Overlap:
+    """`scratch_bytes` gives the memory that a scheduled module needs."""
+    wanted = options.latency_hiding and _communicates_or_is_annotated(module)
+    if not (wanted or options.passes or options.disable_passes or options.enable_only_passes):
+        return NO_OVERLAP
+    pipeline = importlib.import_module(f"{__name__}.pipeline")  # which also registers the passes by name
+    return pipeline.passes(options, scratch_bytes) if wanted else NO_OVERLAP
+
+
+def _communicates_or_is_annotated(module: Module) -> bool:
+    kinds = ops.Collective, ops.Transfer, ops.Start
+    return any(
+        isinstance(instr.op, kinds) or KEY in instr.attributes.get("frontend_attributes", "")
+        for instr in module.instructions()
+    )
