@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/core.stamp
 	$(BIN)/python examples/transformer.py
 
-test: .venv/dev.stamp
+test: .venv/libraries.stamp
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: .venv/dev.stamp
@@ -40,3 +40,9 @@ $(BIN)/pip:
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/core.stamp
+
+# Without their dependencies: executorch would bring torch and CUDA, and only its XNNPACK is used.
+.venv/libraries.stamp: .venv/dev.stamp
+	$(BIN)/pip install --quiet --no-deps --no-compile executorch==1.6.0 \
+	  'onednn-cpu-gomp==2023.2.0; platform_machine == "x86_64"'
+	touch $@

@@ -25,11 +25,17 @@ class Options:
     threads: int | None = None  # None: every core that this process may use
     donate: tuple[int, ...] = ()
     cpu: str = "host"  # or an LLVM name, such as x86-64-v3 or neoverse-n1
-    libraries: Literal["auto", "none"] = "auto"
+    libraries: str = "auto"  # auto, none, or the names of those to force, with commas between
     fast_math: bool = False  # allow rewrites that change rounding or the sign of zero
     flush_subnormals: bool = False
     random_constants: bool = False  # run an elided `constant({...})` with seeded random values
     guard_pages: bool = False  # give each buffer pages of its own, so that a stray access faults
+
+    onednn_path: str = ""  # a shared object, in place of the installed wheel's
+    xnnpack_path: str = ""
+    onednn_fusions: tuple[str, ...] = ()  # what may start a fusion: a new list, or edits such as -dot and +reduce
+    xnnpack_fusions: tuple[str, ...] = ()
+    report_libraries: bool = False  # print each choice, and its reason, on standard error
 
     passes: tuple[PassOrName, ...] = ()  # run after inlining and a first simplification
     thunk_passes: tuple[Callable[..., Any], ...] = ()

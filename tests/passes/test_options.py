@@ -28,7 +28,7 @@ def test_values_take_their_usual_forms(tmp_path):
         ({"threads": 0}, "1 or more"),
         ({"threads": True}, "an integer or None"),
         ({"fast_math": "no"}, "true or false"),
-        ({"libraries": "all"}, "auto or none"),
+        ({"libraries": None}, "give text"),
         ({"donate": [-1]}, "counted from 0"),
         ({"donate": None}, "an integer"),
         ({"passes": [3]}, "passes cannot be 3"),

@@ -4,7 +4,7 @@ from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.analysis.loops import known_trip_count
 from thunkwright.buffers.values import Values
 from thunkwright.ir import Module, ops
-from thunkwright.loops.plan import plan_of
+from thunkwright.loops.plan import has_plan, plan_of
 from thunkwright.passes.loops import unroll
 
 _WORTH_SPARING = 16 << 10  # bytes
@@ -24,7 +24,7 @@ def alternate_loop_buffers(module: Module) -> bool:
 
 def _copies_state(body: Values) -> bool:
     for before, (instr, number) in zip(body.of[body.computation.parameters[0]], body.results, strict=True):
-        if isinstance(instr.op, ops.Fusion):
+        if has_plan(instr):
             reuses = plan_of(instr).reuses
             for operand, value in enumerate(body.operands(instr)):
                 large = instr.operands[operand].shape.bytes >= _WORTH_SPARING

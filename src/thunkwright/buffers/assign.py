@@ -8,7 +8,7 @@ from thunkwright.analysis.loops import known_trip_count
 from thunkwright.buffers.steps import Branch, Buffer, Loop, Move, Run, Step, View
 from thunkwright.buffers.values import Value, Values, leaf_shapes, only_forwards
 from thunkwright.ir import Computation, Instr, Module, Shape, ops
-from thunkwright.loops.plan import plan_of
+from thunkwright.loops.plan import has_plan, plan_of
 from thunkwright.loops.storage import stored_bytes
 
 
@@ -113,7 +113,7 @@ class _Body:
         """A buffer that starts with an operand's contents, for `instr` to change: the operand's own, or a copy."""
         view = inputs[operand]
         alone = sum(other.buffer is view.buffer for other in inputs) == 1
-        if isinstance(instr.op, ops.Fusion):
+        if has_plan(instr):
             alone &= any(number == operand for _, number in plan_of(instr).reuses)
         if alone and view.buffer in self._writable and self._busy_until[view.buffer] <= self._now:
             return view.buffer
@@ -127,7 +127,7 @@ class _Body:
         if busy_until != born:
             return busy_until < born
         run = self._run_at.get(born)
-        if run is None or not isinstance(run.instr.op, ops.Fusion) or plan_of(run.instr).updates:
+        if run is None or not has_plan(run.instr) or plan_of(run.instr).updates:
             return False
         number = next((n for n, view in enumerate(run.outputs) if view.buffer is result), None)
         reuses = plan_of(run.instr).reuses
@@ -172,7 +172,7 @@ class _Body:
     def _reuse_operands(self, placed: dict[Buffer, Buffer]) -> None:
         """Let a fusion write over an operand that dies with it, which is already in cache."""
         for now, run in reversed(self._run_at.items()):
-            if not isinstance(run.instr.op, ops.Fusion):
+            if not has_plan(run.instr):
                 continue
             heirs = set()
             for result, operand in plan_of(run.instr).reuses:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from thunkwright.ir import Computation, Instr, Shape, ops
-from thunkwright.loops.plan import plan_of
+from thunkwright.loops.plan import has_plan, plan_of
 
 Value = tuple[Instr, int]  # the instruction that defines it, and which leaf of its shape
 _SAME_LEAVES = (ops.Bitcast, ops.OptBarrier, ops.AddDependency, ops.Copy)
@@ -65,7 +65,7 @@ class Values:
 
     def overwrites(self, instr: Instr) -> Iterator[tuple[int, int]]:
         """(result leaf, operand leaf) where the result starts as the operand and is changed in place."""
-        if isinstance(instr.op, ops.Fusion):
+        if has_plan(instr):
             yield from plan_of(instr).updates
         elif isinstance(instr.op, ops.While):
             yield from ((number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr)

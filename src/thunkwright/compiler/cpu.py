@@ -8,6 +8,7 @@ from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.custom_calls.registry import is_registered
+from thunkwright.errors import Error
 from thunkwright.ir import Module, ops
 from thunkwright.options import Options
 from thunkwright.runtime import host, loader
@@ -26,7 +27,11 @@ def compile(request: Request) -> Executable:
         source = request.program if isinstance(request.program, str) else request.verified_module()
         key = program_key(source, options, target)
         if key and (stored := cache.read_image(key)) and not any(map(is_registered, stored[1])):
-            return loader.load(stored[0], target, options, functools.partial(_explain, source, options, target))
+            try:
+                return loader.load(stored[0], target, options, functools.partial(_explain, source, options, target))
+            except Error as error:
+                if error.cause != "library":  # one that no longer loads only costs a recompile
+                    raise
 
         module = request.verified_module() if isinstance(source, str) else source
         names, custom_targets = parameter_names(module), _custom_targets(module) if key else []

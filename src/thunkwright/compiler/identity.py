@@ -13,6 +13,7 @@ import numpy as np
 import thunkwright
 from thunkwright import cache
 from thunkwright.ir import Computation, Module, Shape, ops
+from thunkwright.native import installed
 from thunkwright.options import Options
 from thunkwright.target import Target, find_target
 
@@ -47,13 +48,19 @@ def runtime_key() -> str:
 
 
 def program_key(program: Module | str, options: Options, target: Target) -> str | None:
-    """None if the cache is off, or if the compile has to run: it writes dumps, or runs the user's code."""
+    """None if the cache is off, or if the compile has to run: it writes dumps or reports, or runs the user's code."""
     passes = sys.modules.get("thunkwright.passes")  # if it is not loaded, no rule has been added to it
     runs_users_code = options.passes or options.thunk_passes or (passes and passes.simplify.has_users_rules)
-    if cache.folder() is None or options.dump_to or runs_users_code:
+    if cache.folder() is None or options.dump_to or options.report_libraries or runs_users_code:
+        return None
+    if any(name in installed.registered for name in installed.candidates(options)):
         return None
     parts = ["text", program] if isinstance(program, str) else ["module", *_describe(program)]
-    return _key(target, [repr(options), *parts])
+    return _key(target, [repr(options), *installed.stamps(options), *parts])
+
+
+def measurement_key(samples: Iterable[str], options: Options, target: Target) -> str:
+    return _key(target, ["measurement", repr(options), *installed.stamps(options), *samples])
 
 
 def _describe(module: Module) -> Iterator[str | cache.Blob]:

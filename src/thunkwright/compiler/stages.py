@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from thunkwright import expand
 from thunkwright.codegen.function import module_text
+from thunkwright.compiler.handover import dot_library_rewriter
 from thunkwright.compiler.progress import Progress
 from thunkwright.cpu import backend
 from thunkwright.ir import Module
@@ -17,7 +18,8 @@ from thunkwright.thunks.tree import Launch, Program
 
 def lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
     """Run every pass on `module`, in place, and emit its thunks."""
-    passes = [*expand.for_native(options), *standard.optimisations(options), *backend.passes(target, options)]
+    passes = [*expand.for_native(options), *standard.optimisations(options)]
+    passes += backend.passes(target, options, [dot_library_rewriter])
     progress.follow_passes(module)
     Pipeline("cpu", passes).run(module, options)
     progress.show("emitting thunks")

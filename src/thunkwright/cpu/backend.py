@@ -21,6 +21,7 @@ from thunkwright.fusion import Fuse
 from thunkwright.ir import Instr, Module, Shape, dtypes, ops
 from thunkwright.loops.lower import Lowering
 from thunkwright.loops.nodes import Grid
+from thunkwright.loops.plan import has_plan
 from thunkwright.loops.printer import print_grid
 from thunkwright.options import Options
 from thunkwright.passes import PassLike, Rules, cse, dce
@@ -35,12 +36,20 @@ _tidy_tuples = Rules("tidy_tuples")
 _tidy_tuples.rule(ops.GetTupleElement)(element_of_tuple)
 
 
-def passes(target: Target, options: Options) -> list[PassLike]:
+def passes(target: Target, options: Options, handover: Sequence[PassLike] = ()) -> list[PassLike]:
+    """`handover` gives subgraphs to libraries, before they take the forms that our kernels want."""
     return [
         custom_calls.prepare,
         library.prepare,
         rewrite_reductions,
         split_dilated_inputs,
+        *handover,
+        *fusion_passes(target, options),
+    ]
+
+
+def fusion_passes(target: Target, options: Options) -> list[PassLike]:
+    return [
         PrepareMatmuls(target),
         cse,  # of packed operands
         hoist_invariants,
@@ -53,12 +62,13 @@ def passes(target: Target, options: Options) -> list[PassLike]:
 
 
 def emit(module: Module, target: Target, options: Options) -> Program:
-    return emit_program(module, assign_buffers(module, options.donate), _Emitter(module, target), options.guard_pages)
+    emitter = _Emitter(module, target, options)
+    return emit_program(module, assign_buffers(module, options.donate), emitter, options.guard_pages)
 
 
 def print_loops(module: Module) -> str:
     """The loop IR of every fusion in an optimised module."""
-    fusions = [instr for instr in module.instructions() if isinstance(instr.op, ops.Fusion)]
+    fusions = [instr for instr in module.instructions() if has_plan(instr)]
     return "\n".join(f"// {instr}\n{print_grid(grid)}\n" for instr in fusions for grid in Lowering(instr).grids)
 
 
@@ -76,8 +86,8 @@ def _kernel(name: str, grid: Grid, launches: int) -> Kernel:
 
 
 class _Emitter:
-    def __init__(self, module: Module, target: Target) -> None:
-        self._entry, self._target = module.entry, target
+    def __init__(self, module: Module, target: Target, options: Options) -> None:
+        self._entry, self._target, self._options = module.entry, target, options
         self._implementations: dict[Hashable, Implementation] = {}
         self._rng_state = Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
 
@@ -104,11 +114,15 @@ class _Emitter:
         return found
 
     def _implement(self, instr: Instr) -> Implementation:
-        if isinstance(instr.op, ops.Fusion):
+        if has_plan(instr):
             lowering = Lowering(instr)
             name = "_".join(dict.fromkeys(stage.kind for stage in lowering.plan.stages))
             launches = 1 if instr.parent is self._entry else _LAUNCHES_IN_A_LOOP
             return Implementation([_kernel(name, grid, launches) for grid in lowering.grids], lowering.workspace_bytes)
+        if isinstance(instr.op, ops.Fusion):
+            from thunkwright import libraries  # only a program that uses one pays for the import
+
+            return libraries.implement(instr, self._target, self._options)
         if isinstance(instr.op, library.HANDLES):
             return library.implement(instr, self._target)
         raise UnsupportedError(

@@ -7,9 +7,9 @@ from thunkwright.codegen.kernel import Frame, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.cpu.loops.grids import STACK_BYTES
 from thunkwright.emit import Call
-from thunkwright.ir import DType, ops
+from thunkwright.ir import DType
 from thunkwright.ir.dtypes import PRED, S32, U8, U32
-from thunkwright.loops.plan import plan_of
+from thunkwright.loops.plan import has_plan, plan_of
 
 _MOST_STEPS = 64
 _MOST_MEAN_CYCLES = 1500  # for longer kernels, the driver's cost per launch does not matter
@@ -26,7 +26,7 @@ def _cycles(steps: Sequence[Step]) -> int:
 def loop_as_call(loop: Loop, calls: Callable[[Run], Sequence[Call]]) -> Call | None:
     steps = list(walk([loop]))
     runs = [step for step in steps if isinstance(step, Run)]
-    if len(steps) > _MOST_STEPS or not all(isinstance(run.instr.op, ops.Fusion) for run in runs):
+    if len(steps) > _MOST_STEPS or not all(has_plan(run.instr) for run in runs):
         return None
     if any(plan_of(run.instr).tasks > 1 for run in runs) or _cycles([loop]) > _MOST_MEAN_CYCLES * len(steps):
         return None

@@ -4,7 +4,7 @@ import functools
 import json
 from typing import Literal, NamedTuple
 
-from thunkwright.ir import Instr
+from thunkwright.ir import Instr, ops
 
 StageKind = Literal["map", "reduce", "matmul", "prefix", "update", "scatter"]
 
@@ -37,6 +37,11 @@ def _decode(text: str) -> Plan:
     stages = tuple(StagePlan(s["kind"], tuple(s["roots"]), tuple(s["axes"]), s["partial"]) for s in fields["stages"])
     updates, reuses = (tuple((a, b) for a, b in fields[key]) for key in ("updates", "reuses"))
     return Plan(tuple(fields["tiles"]), fields["tasks"], fields["cycles"], stages, updates, reuses)
+
+
+def has_plan(instr: Instr) -> bool:
+    """Whether it is a fusion of ours. A library's is as opaque as a custom call."""
+    return isinstance(instr.op, ops.Fusion) and instr.op.kind != "kCustom"
 
 
 def plan_of(fusion: Instr) -> Plan:

@@ -30,11 +30,12 @@ class Library:
     """Loaded code, which is freed with this object."""
 
     def __init__(self, code: Code, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
-        addresses = {name: symbols.resolve(name, provider) for name, provider in code.provided.items()}
+        # They are kept, since an address may own what it points to.
+        self._addresses = {name: symbols.resolve(name, provider) for name, provider in code.provided.items()}
         builder = llvm.JITLibraryBuilder().add_current_process()
         for image in code.objects:
             builder.add_object_img(image)
-        for name, address in {**addresses, **(imports or {})}.items():
+        for name, address in {**self._addresses, **(imports or {})}.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)

@@ -1,0 +1,104 @@
+"""Our kernels, oneDNN, XNNPACK and the default choice, on dots and convolutions. Prints a Markdown table."""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+
+import numpy as np
+
+import thunkwright as tw
+
+
+def dot(m, k, n, dtype="f32", batch=None, transposed=False, dense=False):
+    lead, first = (f"{batch},", 1) if batch else ("", 0)
+    result = f"{dtype}[{lead}{m},{n}]"
+    numbers = f"lhs_contracting_dims={{{first + 1}}}, rhs_contracting_dims={{{first + transposed}}}"
+    lines = [
+        f"x = {dtype}[{lead}{m},{k}] parameter(0)",
+        f"w = {dtype}[{lead}{n},{k}] parameter(1)" if transposed else f"w = {dtype}[{lead}{k},{n}] parameter(1)",
+        f"d = {result} dot(x, w), {numbers}" + ", lhs_batch_dims={0}, rhs_batch_dims={0}" * first,
+    ]
+    if dense:
+        lines += [
+            f"b = {dtype}[{n}] parameter(2)",
+            f"bias = {result} broadcast(b), dimensions={{1}}",
+            f"sum = {result} add(d, bias)",
+            f"zero = {dtype}[] constant(0)",
+            f"zeros = {result} broadcast(zero), dimensions={{}}",
+            f"y = {result} maximum(sum, zeros)",
+        ]
+    return "ENTRY main {\n" + "\n".join(lines) + "\n}"
+
+
+def convolution(batch, side, inputs, outputs, taps, stride=1):
+    pad, places = f"{taps // 2}_{taps // 2}", -(-side // stride)
+    return f"""ENTRY main {{
+      x = f32[{batch},{side},{side},{inputs}] parameter(0)
+      w = f32[{taps},{taps},{inputs},{outputs}] parameter(1)
+      y = f32[{batch},{places},{places},{outputs}] convolution(x, w), dim_labels=b01f_01io->b01f,
+        window={{size={taps}x{taps} stride={stride}x{stride} pad={pad}x{pad}}}
+    }}"""
+
+
+PROGRAMS = {
+    "dot 1024x1024x1024": dot(1024, 1024, 1024),
+    "dot 256x256x256": dot(256, 256, 256),
+    "dot 32x32x32": dot(32, 32, 32),
+    "dot 128x768x3072, bias, relu": dot(128, 768, 3072, dense=True),
+    "dot 1x768x3072": dot(1, 768, 3072),
+    "dot 8x2048x2048, transposed": dot(8, 2048, 2048, transposed=True),
+    "dot 48 of 128x64x128, transposed": dot(128, 64, 128, batch=48, transposed=True),
+    "dot 1024x1024x1024, bf16": dot(1024, 1024, 1024, "bf16"),
+    "conv 3x3, 8x56x56x64 to 64": convolution(8, 56, 64, 64, 3),
+    "conv 3x3, 8x7x7x512 to 512": convolution(8, 7, 512, 512, 3),
+    "conv 1x1, 8x28x28x128 to 512": convolution(8, 28, 128, 512, 1),
+    "conv 7x7 by 2, 4x224x224x3 to 64": convolution(4, 224, 3, 64, 7, stride=2),
+}
+
+
+def library_in(executable):
+    text = str(executable.module)
+    return "oneDNN" if "__onednn_fusion" in text else "XNNPACK" if "__ynn_fusion" in text else "ours"
+
+
+def median_time(executable, arguments, seconds):
+    executable(*arguments)
+    times, end = [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or not times:
+        executable(*arguments)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def row(text, rounds, seconds):
+    random = np.random.default_rng(0)
+    shapes = [parameter.shape for parameter in tw.parse(text).entry.parameters]
+    arguments = [random.standard_normal(shape.dims).astype(shape.dtype.numpy) for shape in shapes]
+    executables = [tw.compile(text, libraries=choice) for choice in ("none", "onednn", "xnnpack", "auto")]
+    turns = [[median_time(executable, arguments, seconds) for executable in executables] for _ in range(rounds)]
+    ours, onednn, xnnpack, default = map(statistics.median, zip(*turns, strict=True))
+    _, has_onednn, has_xnnpack, _ = (library_in(executable) != "ours" for executable in executables)
+    shown = [ours, has_onednn and onednn, has_xnnpack and xnnpack, default]
+    cells = [f"{1e6 * t:,.{int(t < 1e-4)}f}" if t else "-" for t in shown]
+    return [*cells, library_in(executables[-1]), f"{default / min(ours, onednn):.2f}"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.libraries", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=0.04, help="for each side in each round")
+    args = parser.parse_args()
+    os.environ["THUNKWRIGHT_CACHE"] = "off"
+    print("| Microseconds | Ours | oneDNN | XNNPACK | Default | It chose | Default / best allowed |")
+    print("|---|--:|--:|--:|--:|---|--:|")
+    for name, text in PROGRAMS.items():
+        print(f"| {' | '.join([name, *row(text, args.rounds, args.seconds)])} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except tw.Error as error:
+        sys.exit(str(error))

@@ -1,0 +1,46 @@
+"""Which kernel libraries a compile may use, found without loading them or the code that drives them."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from thunkwright.options import Options, unknown
+
+# Where each wheel puts its library, from `site-packages`. The order is their priority.
+_FILES = {"onednn": "../../libdnnl.so.3", "xnnpack": "executorch/lib/libexecutorch_backend_xnnpack.so"}
+
+registered: dict[str, Callable[..., Any]] = {}  # the user's own, which `libraries.register` adds
+
+
+@functools.cache
+def _from_wheel(name: str) -> str:
+    folders = [folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
+    return next(filter(os.path.isfile, (os.path.normpath(os.path.join(x, _FILES[name])) for x in folders)), "")
+
+
+def path(name: str, options: Options) -> str:
+    """The file of a built-in library, or "" if it is not installed."""
+    given = getattr(options, f"{name}_path")
+    return os.path.abspath(os.path.expanduser(given)) if given else _from_wheel(name)
+
+
+def candidates(options: Options) -> list[str]:
+    """The names of the libraries to try, in order."""
+    if options.libraries == "none":
+        return []
+    if options.libraries == "auto":
+        allowed = [name for name in _FILES if name != "xnnpack" or options.flush_subnormals]  # it always flushes
+        return [*registered, *(name for name in allowed if path(name, options))] if options.cpu == "host" else []
+    names = list(dict.fromkeys(name.strip() for name in options.libraries.split(",")))
+    for name in names:
+        if name not in _FILES and name not in registered:
+            raise unknown("library", name, [*_FILES, *registered, *["auto", "none"] * (len(names) == 1)])
+    return names
+
+
+def stamps(options: Options) -> list[str]:
+    """They change when a built-in library that may be used is installed, replaced or removed."""
+    files = [path(name, options) for name in candidates(options) if name in _FILES]
+    return [repr((file, os.path.getsize(file), os.path.getmtime(file))) for file in filter(os.path.isfile, files)]

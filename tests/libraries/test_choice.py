@@ -1,0 +1,182 @@
+"""Who runs a subgraph, and what happens when a library is missing or refuses."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.handover import EACH_LIBRARY, MATRIX, check, contents, dense_layer, needs, program
+
+import thunkwright as tw
+from thunkwright import libraries
+from thunkwright.compiler import handover
+from thunkwright.libraries import choice, graphs, onednn
+from thunkwright.native import installed
+from thunkwright.options import Options
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "own_library.py"
+LAYER = dense_layer(200, 200, 200)
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(handover, "_measurements", {})
+    monkeypatch.setattr(installed, "registered", {})
+
+
+@pytest.fixture
+def stopwatch(monkeypatch):
+    """Says that each library takes `share` of our time, and keeps the programs that it was given."""
+    watch = SimpleNamespace(share=0.5, races=[])
+
+    def race(programs, arguments):
+        watch.races.append(programs)
+        return [1e-3] + [1e-3 * watch.share] * (len(programs) - 1)
+
+    monkeypatch.setattr(choice, "race", race)
+    return watch
+
+
+def test_with_no_library_nothing_of_them_is_imported():
+    script = (
+        "import sys, thunkwright as tw\n"
+        "from thunkwright.native import installed\n"
+        "installed._from_wheel = lambda name: ''\n"
+        "tw.compile(sys.stdin.read())\n"
+        "assert 'thunkwright.libraries' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], input=LAYER, text=True, check=True)
+
+
+@pytest.mark.parametrize(("library", "wheel"), [("onednn", "onednn-cpu-gomp"), ("xnnpack", "--no-deps executorch")])
+def test_forcing_a_missing_library_says_how_to_install_it(library, wheel, monkeypatch):
+    monkeypatch.setattr(installed, "_from_wheel", lambda name: "")
+    with pytest.raises(tw.Error, match=f"{library} is not installed(.|\n)*pip install {wheel}"):
+        tw.compile(LAYER, libraries=library)
+
+
+@pytest.mark.parametrize(("names", "message"), [("onedn", "did you mean onednn"), ("none,onednn", "no library named")])
+def test_unknown_names(names, message):
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(LAYER, libraries=names)
+
+
+def test_a_library_that_will_not_load_costs_no_result(tmp_path):
+    (path := tmp_path / "libdnnl.so").write_text("not a library")
+    with pytest.warns(UserWarning, match="onednn will not load"):
+        assert contents(check(LAYER, onednn_path=path).module) == []
+    with pytest.raises(tw.Error, match="onednn will not load"):
+        tw.compile(LAYER, libraries="onednn", onednn_path=path)
+
+
+@needs("onednn", "xnnpack")
+def test_a_path_to_the_wrong_library():
+    with pytest.raises(tw.Error, match="has no function xnn_initialize"):
+        tw.compile(LAYER, libraries="xnnpack", xnnpack_path=installed.path("onednn", Options()))
+
+
+@pytest.mark.parametrize("chosen", ["picky", "auto"])
+def test_a_refusal_costs_no_result(chosen, monkeypatch, capsys):
+    @libraries.register
+    class Picky(libraries.Library):
+        name = "picky"
+
+        def supports(self, instr):
+            return True
+
+        def implement(self, body):
+            raise libraries.Refusal("not this shape")
+
+    monkeypatch.setattr(installed, "_from_wheel", lambda name: "")
+    assert contents(check(LAYER, libraries=chosen, report_libraries=True).module) == []
+    assert ("picky refused" if chosen == "auto" else "not picky: not this shape") in capsys.readouterr().err
+
+
+def test_the_example_library(capsys, cache_folder):
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    shown = capsys.readouterr().out
+    assert shown.count("__libm_fusion") == 1
+    assert shown.endswith(f"{np.float32([2, 12, 80])}\n")
+
+
+@needs("onednn")
+@pytest.mark.parametrize(("share", "winner"), [(0.5, "onednn"), (0.97, "ours"), (2, "ours")])
+def test_a_library_needs_a_clear_margin(share, winner, stopwatch, capsys):
+    stopwatch.share = share
+    executable = check(LAYER, report_libraries=True)
+    assert bool(contents(executable.module)) == (winner == "onednn")
+    reason = f"dot(x, w): {winner}: with its neighbours, ours 1000 us, onednn {1000 * share:.0f} us"
+    assert reason in capsys.readouterr().err
+    [(ours, theirs)] = stopwatch.races
+    assert "maximum(" in str(ours.module) and "maximum(" in str(theirs.module)
+
+
+@needs("onednn")
+def test_a_real_measurement_is_reported(capsys):
+    check(LAYER, report_libraries=True)
+    assert re.search(r"ours \d+ us, onednn \d+ us", capsys.readouterr().err)
+
+
+@needs("onednn")
+def test_a_choice_is_made_once(stopwatch, cache_folder):
+    tw.compile(LAYER)
+    stopwatch.share = 2
+    assert contents(tw.compile(LAYER.replace("bias", "offset")).module)
+    handover._measurements.clear()  # as in another process
+    assert contents(tw.compile(LAYER.replace("bias", "shift")).module)
+    assert len(stopwatch.races) == 1
+
+
+@needs("onednn")
+def test_small_dots_and_other_processors_are_not_measured(stopwatch):
+    tw.compile(dense_layer())
+    tw.compile(LAYER, cpu="x86-64-v2")
+    assert not stopwatch.races
+
+
+@needs("onednn")
+def test_equal_layers_share_a_measurement(stopwatch):
+    shape = "f32[200,200]"
+    lines = [
+        f"d = {shape} dot(a, b), {MATRIX}",
+        f"e = {shape} dot(c, f), {MATRIX}",
+        f"t = ({shape}, {shape}) tuple(d, e)",
+    ]
+    assert len(contents(tw.compile(program(dict.fromkeys("abcf", shape), *lines)).module)) == 2
+    assert len(stopwatch.races) == 1
+
+
+@needs("onednn", "xnnpack")
+def test_xnnpack_is_a_candidate_only_when_subnormals_may_be_flushed():
+    assert installed.candidates(Options()) == ["onednn"]
+    assert installed.candidates(Options(flush_subnormals=True)) == ["onednn", "xnnpack"]
+
+
+def test_noise_favours_our_kernels(monkeypatch):
+    times = {"ours": iter([10] * 15), "lucky": iter([5, 11, 11] * 5), "faster": iter([8] * 14 + [50])}
+    monkeypatch.setattr(choice, "_best_time", lambda program, arguments: next(times[program()]))
+    assert choice.race([lambda name=name: name for name in times], []) == pytest.approx([10, 11, 8])
+
+
+@pytest.mark.parametrize("library", EACH_LIBRARY)
+def test_a_stored_program_rebuilds_its_graphs(library, cache_folder, monkeypatch):
+    tw.compile(LAYER, libraries=library)
+    graphs._graph.cache_clear()
+    monkeypatch.setattr(choice, "hand_over", None)
+    check(LAYER, libraries=library)
+
+
+@needs("onednn")
+def test_a_stored_program_outlives_its_library(stopwatch, cache_folder, monkeypatch):
+    def refuse(path):
+        raise libraries.Refusal("libgomp has gone")
+
+    assert contents(tw.compile(LAYER).module)
+    graphs._graph.cache_clear()
+    monkeypatch.setattr(onednn, "_open", refuse)
+    with pytest.warns(UserWarning, match="libgomp has gone"):
+        assert contents(check(LAYER).module) == []

@@ -1,0 +1,66 @@
+"""Small programs for the tests of kernel libraries."""
+
+import numpy as np
+import pytest
+
+import thunkwright as tw
+from thunkwright.ir import ops
+from thunkwright.native import installed
+from thunkwright.options import Options
+
+MATRIX = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+
+
+def needs(*names):
+    missing = [name for name in names if not installed.path(name, Options())]
+    return pytest.mark.skipif(bool(missing), reason=f"{' and '.join(missing)} not installed; `make test` installs both")
+
+
+EACH_LIBRARY = [pytest.param(name, marks=needs(name)) for name in ("onednn", "xnnpack")]
+
+
+def program(parameters, *lines, before=""):
+    """`parameters` maps names to shapes. The last line is the root."""
+    declared = [f"{name} = {shape} parameter({number})" for number, (name, shape) in enumerate(parameters.items())]
+    return before + "\nENTRY main {\n" + "\n".join([*declared, *lines]) + "\n}"
+
+
+def dense_layer(m=67, k=40, n=24):
+    return program(
+        {"x": f"f32[{m},{k}]", "w": f"f32[{k},{n}]", "b": f"f32[{n}]"},
+        f"d = f32[{m},{n}] dot(x, w), {MATRIX}",
+        f"bias = f32[{m},{n}] broadcast(b), dimensions={{1}}",
+        f"sum = f32[{m},{n}] add(d, bias)",
+        "zero = f32[] constant(0)",
+        f"zeros = f32[{m},{n}] broadcast(zero), dimensions={{}}",
+        f"y = f32[{m},{n}] maximum(sum, zeros)",
+    )
+
+
+def custom_fusions(module):
+    return [x for x in module.instructions() if isinstance(x.op, ops.Fusion) and x.op.kind == "kCustom"]
+
+
+def contents(module):
+    """The opcodes in each custom fusion, root last, with its number of operands."""
+    found = []
+    for fusion in custom_fusions(module):
+        body = fusion.op.calls
+        inner = sorted(x.op.opcode for x in body.instructions if x is not body.root and x not in body.parameters)
+        found.append((" ".join([*inner, body.root.op.opcode]), len(fusion.operands)))
+    return sorted(found)
+
+
+def whole_numbers(text, seed=0):
+    """Arguments whose products add up exactly, in any order."""
+    random = np.random.default_rng(seed)
+    return [random.integers(-4, 5, x.shape.dims).astype(x.shape.dtype.numpy) for x in tw.parse(text).entry.parameters]
+
+
+def check(text, arguments=None, **options):
+    """Compiles, and compares two calls with the interpreter."""
+    arguments = whole_numbers(text) if arguments is None else arguments
+    executable, expected = tw.compile(text, **options), tw.compile(text, "interpreter")(*arguments)
+    for _ in range(2):
+        np.testing.assert_array_equal(executable(*arguments).astype(np.float64), expected.astype(np.float64), text)
+    return executable
