@@ -40,7 +40,7 @@ def run_forwards(b: Builder, instr: Instr) -> Instr | None:
     """A cumulative sum from the far end, or in a narrow type, becomes a plain one."""
     op, (x, *others) = instr.op, instr.operands
     assert isinstance(op, ops.ReduceWindow)
-    if len(others) != 1 or not idioms.pads_neutrally(instr):
+    if len(others) != 1 or not idioms.monoid(op.to_apply):
         return None
     backwards = [w == ops.WindowDim(n, high=n - 1) and n > 1 for w, n in zip(op.window, x.shape.dims, strict=True)]
     if sum(backwards) == 1 and sum(w != ops.WindowDim(1) for w in op.window) == 1:
@@ -65,10 +65,8 @@ def select_then_scatter(b: Builder, instr: Instr) -> Instr:
         return b.broadcast(initial, dims)
 
     def choose(b: Builder, kept: Instr, kept_at: Instr, new: Instr, new_at: Instr) -> Instr:
-        absent, present = (
-            b.add(ops.Compare(how), at, b.constant(0, counter)) for how, at in (("LT", new_at), ("GE", kept_at))
-        )
-        keep = b.add(ops.Or(), absent, b.add(ops.And(), present, *_on_arrays(b, op.select, [kept, new])))
+        any_kept = b.add(ops.Compare("GE"), kept_at, b.constant(0, counter))
+        keep = b.add(ops.And(), any_kept, *_on_arrays(b, op.select, [kept, new]))
         return b.pack([b.add(ops.Select(), keep, kept, new), b.add(ops.Select(), keep, kept_at, new_at)])
 
     positions = b.reshape(b.iota(Shape(counter, (x.shape.size,)), 0), dims)
@@ -149,10 +147,8 @@ def find_then_locate(b: Builder, instr: Instr) -> Instr | None:
     if extreme is None or start.array != idioms.identity(extreme, dtype):
         return None
     best = b.reduce(x, extreme, start.array, [axis])
-    is_best = b.add(
-        ops.Or(), b.add(ops.Compare("EQ"), x, b.broadcast(best, dims, kept)), b.add(ops.Compare("NE"), x, x)
-    )
-    where = b.reduce(
-        b.add(ops.Select(), is_best, places, b.full(places.shape, dims[axis])), ops.Minimum(), dims[axis], [axis]
-    )
+    is_nan = b.add(ops.Compare("NE"), x, x)
+    is_best = b.add(ops.Or(), is_nan, b.add(ops.Compare("EQ"), x, b.broadcast(best, dims, kept)))
+    candidates = b.add(ops.Select(), is_best, places, b.full(places.shape, dims[axis]))
+    where = b.reduce(candidates, ops.Minimum(), dims[axis], [axis])
     return b.pack([best, where])

@@ -6,13 +6,14 @@ from thunkwright.loops import definitions
 VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.DynamicSlice, ops.Iota, ops.Constant)
 
 SERIAL_LAUNCH = 40
-PARALLEL_LAUNCH = 4000  # handing out tasks, waiting for them, and moving their data between cores
+PARALLEL_LAUNCH = 4000  # handing out tasks and waiting for them
 STAGE_START = 30
 
 # Per byte moved.
 FIRST_LEVEL = 0.01
 SECOND_LEVEL = 0.03
 SHARED_LEVEL = 0.12
+BETWEEN_CORES = 0.25
 FIRST_LEVEL_BYTES = 24 << 10
 
 _PER_VECTOR: dict[type[ops.Op], int] = {

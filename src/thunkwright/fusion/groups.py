@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from thunkwright.fusion.stages import Stage
+from thunkwright.fusion.stages import Stage, is_fusible
 from thunkwright.fusion.tiling import Axis, Tiling, Traffic, Workload, best_tiling
 from thunkwright.ir import Instr, ops
 from thunkwright.loops import idioms, storage
@@ -101,7 +101,7 @@ class Group:
         self.stages = [fact.stage for fact in facts]
         self._target, self._escapes = target, escapes
         self.producers = {root: stage for stage in self.stages for root in stage.roots}
-        self.results = [root for root in self.producers if escapes(root, self.stages)]
+        self.results = [root for root, stage in self.producers.items() if stage.updated or escapes(root, self.stages)]
         self.tiling: Tiling = best_tiling(self._workload(), target.threads, target.cache_bytes)
 
     @staticmethod
@@ -172,9 +172,21 @@ class Group:
                     apart = tuple([step_bytes(array, d) if d < len(stage.dims) else 0 for d in cut_dims])
                     size = min(array.shape.bytes, root.shape.bytes)
                     passes[root, apart] = [size, int(outside), readers + (not outside)]
-        traffic = sorted(Traffic(size, key[1], *counts) for key, (size, *counts) in passes.items() if size > 64)
+        traffic = sorted(
+            Traffic(size, steps, outside, inside, not outside and self._replaces(array))
+            for (array, steps), (size, outside, inside) in passes.items()
+            if size > 64
+        )
         cycles = int(sum(stage.cycles for stage in self.stages))
-        return Workload(tuple(map(self._axis, self.cuts)), tuple(traffic), cycles, len(self.stages))
+        crossing = {array: size for (array, _), (size, outside, _) in passes.items() if outside and is_fusible(array)}
+        handed_over = sum(size for size in crossing.values() if 8 * size <= self._target.cache_bytes)
+        return Workload(tuple(map(self._axis, self.cuts)), tuple(traffic), cycles, len(self.stages), handed_over)
+
+    def _replaces(self, root: Instr) -> bool:
+        """Whether a local array is likely to be written over the one that it is mapped from."""
+        stage = self.producers[root]
+        mapped = (x for x in stage.reads if x in self.producers and x not in self.results)
+        return stage.kind == "map" and root is stage.roots[0] and any(x.shape == root.shape for x in mapped)
 
     def _axis(self, cut: Cut) -> Axis:
         partial = [fact.stage for fact in self.facts if cut[fact.stage] in fact.partial]

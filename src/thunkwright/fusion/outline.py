@@ -13,7 +13,10 @@ def outline(computation: Computation, groups: list[Group]) -> None:
     inputs: dict[Instr, list[Instr]] = {}
     for group in groups:
         facts = _producers_first(group)
-        sources = list(dict.fromkeys(x for fact in facts for x in fact.ties if x not in group.producers))
+        # In the order of first use, so that equal layers get equal fusions.
+        members = [(fact, sorted(fact.stage.members, key=position.__getitem__)) for fact in facts]
+        used = (x for fact, instrs in members for instr in instrs for x in instr.operands if x in fact.ties)
+        sources = [x for x in dict.fromkeys(used) if x not in group.producers]
         body, plan = _body(group, facts, sources, position)
         named = max(group.stages, key=lambda stage: stage.cycles).main
         body.name = f"fused_{named.name}"

@@ -27,6 +27,7 @@ class Traffic(NamedTuple):
     steps: tuple[int, ...]  # per axis: the bytes between its steps, or 0 if every block along it needs the same part
     outside: int  # passes to or from memory outside the kernel
     inside: int  # further passes within a block
+    replaces: bool = False  # it takes the memory of another array of the block
 
 
 class Workload(NamedTuple):
@@ -34,6 +35,7 @@ class Workload(NamedTuple):
     traffic: tuple[Traffic, ...]
     cycles: int
     stages: int
+    handed_over: int  # bytes of small arrays, which the kernels before and after keep in one core's cache
 
 
 class Tiling(NamedTuple):
@@ -82,7 +84,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     blocks = math.prod(counts)
     total: float = work.cycles + blocks * work.stages * costs.STAGE_START
     held = inside = 0.0
-    for size, steps, passes, inner_passes in work.traffic:
+    for size, steps, passes, inner_passes, replaces in work.traffic:
         part, repeats, run, between = float(size), 1, size, 0.0
         for number, tile, count in cut:
             if step := steps[number]:
@@ -95,7 +97,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             again = _rate(between, cache_bytes) / 2
             total += size * (passes * rate * (1 + _STREAM_START_BYTES / max(run, 64)) + (repeats - 1) * again)
         if inner_passes:
-            held += part
+            held += 0 if replaces else part
             inside += size * repeats * inner_passes
     total += inside * (_rate(held, cache_bytes) + costs.SHARED_LEVEL * math.log2(max(1, 2 * held / cache_bytes)))
     if any(axis.required for axis in work.axes) and not any(work.axes[number].required for number, _, _ in cut):
@@ -106,11 +108,12 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     best = Tiling(total + joining + costs.SERIAL_LAUNCH, tiles, 1)
     if threads > 1 and blocks > 1:
         most = threads * _TASKS_PER_THREAD
-        for tasks in {min(blocks, most), min(blocks, threads if partial else most)}:
+        for tasks in {min(blocks, n) for n in ((threads, 2 * threads, most) if partial else (most,))}:
             longest = -(-blocks // tasks) / blocks
             share = max(-(-tasks // threads) / tasks, longest * (tasks // threads))
             straggling = longest / 4  # cores are never equally fast
-            cycles = total * (share + straggling) + joining * tasks + costs.PARALLEL_LAUNCH
+            spreading = costs.PARALLEL_LAUNCH + work.handed_over * costs.BETWEEN_CORES
+            cycles = total * (share + straggling) + joining * tasks + spreading
             best = min(best, Tiling(cycles, tiles, tasks))
     return best
 

@@ -60,17 +60,22 @@ def start_index(value: Expr, room: int) -> Affine:
     return Lookup(value, room).index
 
 
-def _padded(
-    x: Instr, at: Sequence[Affine], gaps: Sequence[int], reader: Reader, fill: Callable[[], Expr], dtype: DType
-) -> Expr:
-    """The element at `at` of `x` with its elements `gaps` apart, or `fill` between and beyond them."""
+def _placed(dims: Sequence[int], at: Sequence[Affine], gaps: Sequence[int]) -> tuple[list[tuple[Affine, int]], Index]:
+    """For an array with its elements `gaps` apart: the ranges in which `at` meets an element, and which that is."""
     ranges, index = [], []
-    for position, gap, size in zip(at, gaps, x.shape.dims, strict=True):
+    for position, gap, size in zip(at, gaps, dims, strict=True):
         span = (size - 1) * gap + 1
         inside = position.guarded(span)
         ranges += [(position, span), (inside % gap, 1)] if gap > 1 else [(position, span)]
         index.append(inside // gap)
-    return where(ranges, lambda: converted(reader.read(x, tuple(index)), dtype), fill)
+    return ranges, tuple(index)
+
+
+def _padded(
+    x: Instr, at: Sequence[Affine], gaps: Sequence[int], reader: Reader, fill: Callable[[], Expr], dtype: DType
+) -> Expr:
+    ranges, index = _placed(x.shape.dims, at, gaps)
+    return where(ranges, lambda: converted(reader.read(x, index), dtype), fill)
 
 
 @_defines(ops.Constant)
@@ -194,7 +199,7 @@ def zero(dtype: DType) -> Const:
 
 
 def _reduction(instr: Instr, reducer: Computation, loops: Sequence[Var], values: list[Expr], reader: Reader) -> Expr:
-    initial = [reader.read(x, ()) for x in instr.operands[len(values) :]]
+    initial = [reader.read(x, ()) for x in instr.operands[len(instr.operands) // 2 :]]
     if combine := idioms.monoid(reducer):
         wide = idioms.accumulator_type(instr.shape.dtype)
         fold = Fold(loops, combine, [converted(initial[0], wide)], [converted(values[0], wide)])
@@ -219,14 +224,17 @@ def _slid(window: ops.Window, index: Sequence[Affine], taps: Sequence[Affine]) -
 
 @_defines(ops.ReduceWindow)
 def _reduce_window(op: ops.ReduceWindow, instr: Instr, index: Index, reader: Reader) -> Expr:
-    count = len(instr.operands) // 2
+    """As in XLA, padding and holes take no part."""
+    inputs = instr.operands[: len(instr.operands) // 2]
     loops, taps = reader.loops(instr, index, [w.size for w in op.window])
     at, gaps = _slid(op.window, index, taps), [w.base_dilation for w in op.window]
-
-    def element(x: Instr, initial: Instr) -> Expr:
-        return _padded(x, at, gaps, reader, lambda: reader.read(initial, ()), x.shape.dtype)
-
-    values = list(map(element, instr.operands[:count], instr.operands[count:]))
+    if combine := idioms.monoid(op.to_apply):
+        wide = idioms.accumulator_type(instr.shape.dtype)
+        values = [_padded(inputs[0], at, gaps, reader, lambda: Const(idioms.identity(combine, wide)), wide)]
+    else:
+        ranges, source = _placed(inputs[0].shape.dims, at, gaps)
+        present = where(ranges, lambda: Const(np.array(True)), lambda: Const(np.array(False)))
+        values = [*(reader.read(x, source) for x in inputs), present]
     return _reduction(instr, op.to_apply, loops, values, reader)
 
 

@@ -50,19 +50,7 @@ def cumulative_dimension(instr: Instr) -> int | None:
     if len(wide) != 1 or shape.dims != instr.operands[0].shape.dims:
         return None
     size = shape.dims[wide[0]]
-    return wide[0] if op.window[wide[0]] == ops.WindowDim(size, low=size - 1) and pads_neutrally(instr) else None
-
-
-def pads_neutrally(instr: Instr) -> bool:
-    """Whether a reduce-window's result is the same however often its initial value is folded in."""
-    assert isinstance(instr.op, ops.ReduceWindow)
-    combine, initial = monoid(instr.op.to_apply), instr.operands[-1].op
-    if isinstance(combine, ops.Maximum | ops.Minimum | ops.And | ops.Or):
-        return True
-    if combine is None or not isinstance(initial, ops.Constant):
-        return False
-    wide = accumulator_type(instr.shape.dtype)
-    return bool(initial.literal.array.astype(wide.numpy) == identity(combine, wide))
+    return wide[0] if op.window[wide[0]] == ops.WindowDim(size, low=size - 1) and monoid(op.to_apply) else None
 
 
 def disjoint_update_dims(instr: Instr) -> list[int]:

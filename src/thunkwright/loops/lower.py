@@ -28,7 +28,9 @@ from thunkwright.loops.nodes import (
     in_order,
 )
 from thunkwright.loops.plan import StagePlan, plan_of
+from thunkwright.loops.sharing import share_locals
 
+_WORTH_SHARING = 1024  # bytes: smaller buffers may end up in registers
 _LONG_ROW = 32  # elements, beside which one test per row costs nothing
 _MOST_NODES = 800  # in all copies of a stage's body
 
@@ -187,6 +189,7 @@ class Lowering:
             ]
             stages += _StageLowering(stage, roots, targets, arrays, spans[:rank], spans[rank:]).stages()
             arrays.update(zip(roots, targets, strict=True))
+        share_locals(stages, _WORTH_SHARING)
         return Region(tuple(var for var, _ in pieces if var.extent > 1), tuple(stages))
 
     def _clear_partial(self, stage: StagePlan) -> Stage:

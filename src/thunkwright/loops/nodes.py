@@ -15,7 +15,10 @@ from thunkwright.loops.index import NO_VARIABLES, Affine, Lookup, Var
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` elements: an argument of the kernel, part of its workspace, or local to a block."""
+    """`size` elements: an argument of the kernel, part of its workspace, or local to a block.
+
+    Local buffers with one name are one piece of memory.
+    """
 
     name: str
     dtype: DType
@@ -23,6 +26,10 @@ class Buffer:
     space: Literal["argument", "local"]
     number: int = 0  # which argument
     start: int = 0  # bytes into it
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.size
 
 
 class Expr:
@@ -89,7 +96,7 @@ class Fold(Expr):
     """Combines `values`, over every point of `loops`, into `initial`. `Pick` gives the results.
 
     An op as `combine` may be applied in any order; with two values and one accumulator, it sums their products.
-    A computation is applied in order.
+    A computation is applied in order; a value beyond its accumulators says whether the point counts.
     """
 
     __slots__ = ("combine", "initial", "loops", "values")

@@ -19,7 +19,7 @@ class GridEmitter:
         self._launches = launches
         self._grid, self._frame, self._fn = grid, frame, frame.fn
         self._addressing = Addressing(frame.fn)
-        self._locals: dict[str, Pointer] = {}  # by name: smaller blocks use the memory of the first region's
+        self._locals: dict[str, tuple[Pointer, int]] = {}
 
     def emit(self) -> None:
         grid, fn, task = self._grid, self._fn, self._frame.task
@@ -54,7 +54,9 @@ class GridEmitter:
     def _pointer(self, buffer: Buffer) -> Pointer:
         if buffer.space == "argument":
             return (self._frame.argument(buffer.number, U8) + buffer.start).cast(buffer.dtype)
-        if buffer.name not in self._locals:
-            allocate = self._fn.stack if buffer.size * buffer.dtype.size <= STACK_BYTES else self._frame.local
-            self._locals[buffer.name] = allocate(buffer.dtype, buffer.size)
-        return self._locals[buffer.name]
+        # A short block at the end of an axis uses the memory of a whole one.
+        pointer, size = self._locals.get(buffer.name, (None, 0))
+        if pointer is None or size < buffer.bytes:
+            pointer = (self._fn.stack if buffer.bytes <= STACK_BYTES else self._frame.local)(U8, buffer.bytes)
+            self._locals[buffer.name] = pointer, buffer.bytes
+        return pointer.cast(buffer.dtype)

@@ -39,8 +39,8 @@ class NestEmitter:
 
     def nest(self, nest: Nest, repeats: int) -> None:
         schedule = Schedule(nest, self.fn.target, repeats)
-        self._folds = schedule.folds
         self._prepare(schedule.nodes, [store.buffer for store in nest.stores])
+        self._folds = schedule.folds
         ordered = [level for level in schedule.loops if level.var in nest.ordered]
 
         def store(points: list[Point]) -> None:
@@ -63,8 +63,6 @@ class NestEmitter:
         """Each vector is summed within itself in log2(lanes) steps, then joined to what came before."""
         store, (*outer, along) = prefix.store, prefix.loops
         dtype, target = store.buffer.dtype, self.fn.target
-        as_nest = Nest(prefix.loops, (store,), frozenset(prefix.loops))
-        self._folds = Schedule(as_nest, target, 1).folds
         self._prepare(in_order([store.value, prefix.initial]), [store.buffer])
         width = min(16, max(1, target.vector_bytes // dtype.real.size), 1 << (along.extent - 1).bit_length())
         neutral = self.fn.element(idioms.identity(prefix.combine, dtype))
@@ -93,16 +91,16 @@ class NestEmitter:
     def fixed_offset(self, offset: Affine) -> Affine:
         """An offset with its lookups computed. They must not depend on the stage's loops."""
         sources = lookups([offset])
-        nodes = in_order(sources)
-        self._folds = {x: [Level(var, var.extent) for var in x.loops] for x in nodes if isinstance(x, Fold)}
-        self._prepare(nodes, [])
+        self._prepare(in_order(sources), [])
         self.evaluate(sources, [{}])
         return self.resolve(offset, {})
 
     def _prepare(self, nodes: list[Expr], written: list[Buffer]) -> None:
         self._user_counts = Counter(x for node in nodes for x in node.inputs)
         for node in nodes:
-            if isinstance(node, Load):
+            if isinstance(node, Fold):
+                self._folds[node] = [Level(var, var.extent) for var in node.loops]
+            elif isinstance(node, Load):
                 pointer = self._pointers(node.buffer)
                 self._frozen[node.buffer] = pointer if node.buffer in written else pointer.frozen()
 
@@ -144,7 +142,7 @@ class NestEmitter:
         else:
             with self._scoped(self.fn.loop(0, turns)) as turn:
                 cover(addressing.counter(turn, turns) * span, span, lanes(width))
-            if width == 1 and rest > 1:
+            if width == 1 and rest & (rest - 1):  # a power of two can still be transposed
                 with self._scoped(self.fn.loop(0, rest)) as turn:
                     cover(addressing.counter(turn, rest) + turns * span, 1, ZERO)
             elif rest:
@@ -241,10 +239,9 @@ class NestEmitter:
         levels, combine = self._folds[fold], fold.combine
         across = levels[-1] if levels and levels[-1].width > 1 else None  # the lanes hold parts of one reduction
         copies = math.prod(level.unroll for level in levels)
-        chains = (
-            1 if isinstance(combine, Computation) else across.unroll if across else min(copies // 3, 4 // len(points))
-        )
         looping = not all(level.is_unrolled for level in levels)
+        chains = min(copies, 8 // len(points)) if looping else min(copies // 3, 2 // len(points))
+        chains = across.unroll if across else chains
         totals: list[list[list[Value]]] = []  # per point, per chain, per accumulator
         for point in points:
             initial = [self.value(x, point) for x in fold.initial]
@@ -284,10 +281,7 @@ class NestEmitter:
             return [total[0] for total in totals]
         results = [_tree(combine, [x for [x] in total]) for total in totals]
         if across:
-            starts_ = [self.value(fold.initial[0], point) for point in points]
-            results = [
-                _tree(combine, [s, self._across_lanes(combine, x)]) for s, x in zip(starts_, results, strict=True)
-            ]
+            results = self._across_lanes(combine, results, [self.value(fold.initial[0], point) for point in points])
         return [[x] for x in results]
 
     def _used_lanes(self, index: Affine, width: int) -> Value | None:
@@ -296,12 +290,23 @@ class NestEmitter:
             return lanes.mask
         return self.fn.vector(dtypes.PRED, [lane < (lanes.width if lanes else 1) for lane in range(width)])
 
-    def _across_lanes(self, op: ops.Op, x: Value) -> Value:
-        while x.lanes > 1:
-            half = (x.lanes + 1) // 2
-            neutral = self.fn.element(idioms.identity(op, x.dtype)).splat(x.lanes)
-            x = elements.apply(op, [x.shuffle(range(half)), x.shuffle(range(half, 2 * half), neutral)], x.dtype)
-        return x
+    def _across_lanes(self, op: ops.Op, vectors: list[Value], initial: list[Value]) -> list[Value]:
+        """Each vector's lanes, combined. Two vectors fold into the halves of one, so a batch shares its steps."""
+        dtype, lanes = vectors[0].dtype, vectors[0].lanes
+        width = part = 1 << (lanes - 1).bit_length()  # `part` lanes belong to each reduction
+        if width != lanes:
+            neutral = self.fn.element(idioms.identity(op, dtype)).splat(lanes)
+            vectors = [x.shuffle([min(lane, lanes) for lane in range(width)], neutral) for x in vectors]
+        while part > 1:
+            pairs = [(vectors[k], vectors[min(k + 1, len(vectors) - 1)]) for k in range(0, len(vectors), 2)]
+            width, part = width if len(vectors) > 1 else width // 2, part // 2
+            low = [lane // part * 2 * part + lane % part for lane in range(width)]
+            high = [lane + part for lane in low]
+            vectors = [elements.apply(op, [a.shuffle(low, b), a.shuffle(high, b)], dtype) for a, b in pairs]
+        if len({x.ref for x in initial}) == 1 and not dtype.is_complex:
+            vectors = [elements.apply(op, [initial[0], x], dtype) for x in vectors]
+            return [vectors[k // width].lane(k % width) for k in range(len(initial))]
+        return [_tree(op, [x, vectors[k // width].lane(k % width)]) for k, x in enumerate(initial)]
 
 
 def _widened(x: Value, width: int) -> Value:
@@ -311,7 +316,9 @@ def _widened(x: Value, width: int) -> Value:
 
 def _combined(combine: ops.Op | Computation, totals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
     if isinstance(combine, Computation):
-        return elements.evaluate(combine, [*totals, *values])
+        results = elements.evaluate(combine, [*totals, *values[: len(totals)]])
+        counts = values[len(totals) :]
+        return [select(counts[0], new, old) for new, old in zip(results, totals, strict=True)] if counts else results
     dtype = totals[0].dtype
     if len(values) == 2:
         if dtype.is_float or dtype.is_integer:

@@ -121,7 +121,8 @@ class Schedule:
             )
             for fold, levels in self.folds.items():
                 if vector in levels:
-                    total += 3 * width.bit_length() * count(fold.variables)
+                    batched = self.loops and self.loops[-1].extent >= width and self._body < 12
+                    total += (4 if batched else 3 * width.bit_length()) * count(fold.variables)
         return total
 
     def _penalty(self, offset: Affine, is_store: bool, vector: Level, width: int) -> float:
@@ -165,6 +166,8 @@ class Schedule:
                     self._grow(level, level.extent)
             if any(not level.is_unrolled for levels in self.folds.values() for level in levels):
                 self._unroll_chains(free)
+            elif vector and vector not in free and free:
+                self._grow(free[-1], vector.width, 2 * _CODE_BUDGET, power_of_two=True)  # rows share their last steps
             elif vector and self._copies == 1 and vector_steps >= _LONG_RUN:
                 self._grow(vector, 2 if vector.steps % 2 == 0 or vector.steps > 16 else 1)
         if vector:
@@ -172,12 +175,13 @@ class Schedule:
             is_cold = vector_steps * self._body < _WORTH_UNROLLING
             vector.one_body = vector.masked and vector.unroll == 1 and (is_cold or (self._body > 20 and plain))
 
-    def _grow(self, level: Level, factor: int, budget: int = _CODE_BUDGET) -> None:
+    def _grow(self, level: Level, factor: int, budget: int = _CODE_BUDGET, power_of_two: bool = False) -> None:
         """Unroll by up to `factor`, and by a divisor of the trip count if one is near."""
         others = self._copies // level.unroll
         factor = min(factor, level.steps, budget // (self._body * others))
         if factor > level.unroll:
-            level.unroll = next((f for f in range(factor, factor // 2, -1) if level.steps % f == 0), factor)
+            divisors = (f for f in range(factor, factor // 2, -1) if level.steps % f == 0)
+            level.unroll = 1 << (factor.bit_length() - 1) if power_of_two else next(divisors, factor)
             self._copies = others * level.unroll
 
     def _unroll_folds(self) -> None:
@@ -218,6 +222,9 @@ class Schedule:
             self._grow(vector, 4 // chains())
         for level in reversed(free[-2:] if not self._transposes else []):
             self._grow(level, level.unroll * self._target.vector_registers // 4 // chains())
+        for fold, levels in self.folds.items() if vector in free or not vector else ():
+            if levels and levels[-1].unroll == 1 and not isinstance(fold.combine, Computation):
+                self._grow(levels[-1], 8 // chains())
 
 
 def _size(levels: list[Level]) -> int:
