@@ -11,7 +11,7 @@ from thunkwright.errors import PassError
 from thunkwright.fusion.dag import Node
 from thunkwright.fusion.groups import Group
 from thunkwright.fusion.outline import outline
-from thunkwright.fusion.stages import MOST_MEMBERS, Stage, StageFinder, is_fusible
+from thunkwright.fusion.stages import MOST_ARRAYS, MOST_MEMBERS, Stage, StageFinder, is_fusible
 from thunkwright.ir import Builder, Computation, Instr, Module, ops
 from thunkwright.target import Target
 
@@ -108,7 +108,7 @@ class _Grouping:
                 assert user is not None
                 if producer is None or producer is user or producer.kind != "map" or producer.dims != user.dims:
                     continue
-                fits = producer.size + user.size <= MOST_MEMBERS
+                fits = _fit_together([producer, user])
                 if fits and self._in_step(user, other) and node.can_merge(other):
                     if len(producer.members) < len(user.members):
                         node, other, user, producer = other, node, producer, user
@@ -147,9 +147,13 @@ class _Grouping:
         return list(groups.values())
 
 
+def _fit_together(stages: list[Stage]) -> bool:
+    return sum(stage.size for stage in stages) <= MOST_MEMBERS and sum(stage.arrays for stage in stages) <= MOST_ARRAYS
+
+
 def _joined_if_faster(first: Group, second: Group, source: Instr) -> Group | None:
     stages = first.stages + second.stages
-    if len(stages) > _MOST_STAGES or sum(stage.size for stage in stages) > MOST_MEMBERS:
+    if len(stages) > _MOST_STAGES or not _fit_together(stages):
         return None
     joined = first.joined(second, source)
     return joined if joined and joined.tiling.cycles < first.tiling.cycles + second.tiling.cycles else None

@@ -1,6 +1,7 @@
 """Groups of stages that run block by block in one kernel, so that what passes between them stays in cache."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from thunkwright.fusion.stages import Stage, is_fusible
@@ -21,6 +22,8 @@ class Facts:
         self.ties.update((source, {}) for source in stage.updated)
         self.reads = [self._traffic(source) for source in stage.reads]
         self.granules = {p: self._granule(p, target) for p, var in enumerate(stage.variables) if var.extent > 1}
+        self.minor = {position for position in self.granules if self._is_minor(position)}
+        self.writes = [(root, *self._written(root)) for root in stage.roots]
         self.partial: set[int] = set()
         for position in list(self.granules):
             if self._is_ordered(position):
@@ -61,7 +64,14 @@ class Facts:
             granule = math.lcm(*(storage.group_size(x.shape.layout) for x in packed))
         return granule
 
-    def is_minor(self, position: int) -> bool:
+    def _written(self, root: Instr) -> tuple[int, list[int]]:
+        """The bytes written of `root`, and per loop the bytes between its steps."""
+        stage = self.stage
+        array = stage.main.operands[1 if stage.kind == "update" else -1] if stage.updated else root
+        steps = [step_bytes(array, d) for d in range(len(stage.dims))] + [0] * len(stage.reduced)
+        return min(array.shape.bytes, root.shape.bytes), steps
+
+    def _is_minor(self, position: int) -> bool:
         dims = self.stage.dims
         written = position < len(dims) and math.prod(dims[position + 1 :]) == 1
         return written or any(steps[position] == source.shape.dtype.size for source, _, steps in self.reads)
@@ -157,21 +167,16 @@ class Group:
 
     def _workload(self) -> Workload:
         passes: dict[tuple[Instr, tuple[int, ...]], list[int]] = {}
+        readers = Counter(source for fact in self.facts for source in fact.ties)
         for fact in self.facts:
-            stage = fact.stage
+            positions = [cut[fact.stage] for cut in self.cuts]
             for source, size, steps in fact.reads:
                 if source not in self.producers:
-                    entry = passes.setdefault((source, tuple([steps[cut[stage]] for cut in self.cuts])), [0, 1, -1])
+                    entry = passes.setdefault((source, tuple([steps[p] for p in positions])), [0, 1, -1])
                     entry[0], entry[2] = max(entry[0], size), entry[2] + 1
-            for root in stage.roots:
-                readers = sum(root in other.reads for other in self.stages)
+            for root, size, steps in fact.writes:
                 outside = root in self.results
-                if outside or readers:
-                    array = stage.main.operands[1 if stage.kind == "update" else -1] if stage.updated else root
-                    cut_dims = [cut[stage] for cut in self.cuts]
-                    apart = tuple([step_bytes(array, d) if d < len(stage.dims) else 0 for d in cut_dims])
-                    size = min(array.shape.bytes, root.shape.bytes)
-                    passes[root, apart] = [size, int(outside), readers + (not outside)]
+                passes[root, tuple([steps[p] for p in positions])] = [size, outside, readers[root] + (not outside)]
         traffic = sorted(
             Traffic(size, steps, outside, inside, not outside and self._replaces(array))
             for (array, steps), (size, outside, inside) in passes.items()
@@ -193,7 +198,7 @@ class Group:
         return Axis(
             self.stages[0].variables[cut[self.stages[0]]].extent,
             math.lcm(*(fact.granules[cut[fact.stage]] for fact in self.facts)),
-            any(fact.is_minor(cut[fact.stage]) for fact in self.facts),
+            any(cut[fact.stage] in fact.minor for fact in self.facts),
             sum(stage.roots[0].shape.bytes for stage in partial),
             len(self.stages) > 1 and any(stage.updated for stage in partial),
         )

@@ -6,6 +6,8 @@ from thunkwright.fusion.groups import Facts, Group
 from thunkwright.ir import Builder, Computation, Instr, Shape, ops
 from thunkwright.loops.plan import Plan, StagePlan
 
+_WORTH_REUSING = 256  # bytes
+
 
 def outline(computation: Computation, groups: list[Group]) -> None:
     position = {instr: number for number, instr in enumerate(computation.instructions)}
@@ -105,20 +107,20 @@ def _reuses(group: Group, facts: list[Facts], sources: list[Instr]) -> Iterator[
             for root, old in zip(stage.roots, stage.updated, strict=True):
                 if sum(other.stage.updated.count(old) + (old in other.stage.reads) for other in facts) == 1:
                     yield group.results.index(root), sources.index(old)
-        if stage.kind != "map":
+        results = [root for root in stage.roots if root in group.results and root.shape.layout is None]
+        if stage.kind != "map" or not results or (len(results) > 4 and results[0].shape.bytes < _WORTH_REUSING):
             continue
-        for root in (root for root in stage.roots if root in group.results and root.shape.layout is None):
-            for operand, source in enumerate(sources):
-                shape = source.shape
-                if (shape.dims, shape.dtype.size, shape.layout) != (root.shape.dims, root.shape.dtype.size, None):
-                    continue
-                in_step = all(index == stage.index for index in stage.reads.get(source, ()))
-                later = any(source in other.ties for other in facts[number + 1 :])
-                earlier = [other for other in facts[:number] if source in other.ties]
-                same_block = all(
-                    other.ties[source].get(cut[other.stage]) == cut[stage]
-                    for other in earlier
-                    for cut, _ in group.used_cuts
-                )
-                if in_step and same_block and not later:
-                    yield group.results.index(root), operand
+        for operand, source in enumerate(sources):
+            if source.shape.dims != stage.dims or source.shape.layout is not None:
+                continue
+            in_step = all(index == stage.index for index in stage.reads.get(source, ()))
+            later = any(source in other.ties for other in facts[number + 1 :])
+            same_block = all(
+                other.ties[source].get(cut[other.stage]) == cut[stage]
+                for other in facts[:number]
+                if source in other.ties
+                for cut, _ in group.used_cuts
+            )
+            if in_step and same_block and not later:
+                alike = (root for root in results if root.shape.dtype.size == source.shape.dtype.size)
+                yield from ((group.results.index(root), operand) for root in alike)

@@ -14,7 +14,9 @@ from thunkwright.loops.nodes import Expr
 from thunkwright.loops.plan import StageKind
 from thunkwright.loops.views import stays_strided
 
-MOST_MEMBERS = 600  # LLVM's time grows faster than a function's length
+# LLVM's time grows faster than a function's length, and much faster than its number of buffers.
+MOST_MEMBERS = 600
+MOST_ARRAYS = 64
 _UNROLLED_REDUCTION = 16
 _MANY_READS = 4
 _CHEAP = 3  # cycles per vector that are better spent again than saved by a trip through memory
@@ -38,6 +40,7 @@ class Stage:
     nested: int = 0  # members that choose or reduce, each of which may nest code one level deeper
 
     def __post_init__(self) -> None:
+        self.outputs = list(self.roots)  # the roots that are likely to be stored
         self.variables = [loop_variable(*numbered) for numbered in enumerate(self.dims + self.reduced)]
         self.index = tuple([var.index for var in self.variables[: len(self.dims)]])
 
@@ -50,6 +53,10 @@ class Stage:
         return len(self.members) + 12 * self.nested
 
     @property
+    def arrays(self) -> int:
+        return len(self.reads) + len(self.outputs)
+
+    @property
     def updated(self) -> Sequence[Instr]:
         """The operands whose memory the roots take over."""
         return self.main.operands[: len(self.roots)] if self.kind in ("update", "scatter") else ()
@@ -58,6 +65,7 @@ class Stage:
         """Join another map over the same dimensions."""
         self.roots += other.roots
         self.members |= other.members
+        self.outputs = [x for x in self.outputs + other.outputs if any(user not in self.members for user in x.users)]
         self.cycles += other.cycles
         self.nested += other.nested
         for root in other.roots:
