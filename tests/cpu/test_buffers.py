@@ -110,3 +110,15 @@ def test_a_chain_reuses_its_scratch():
 
     x = whole_numbers(SIDE, SIDE)
     assert planned(chain, x)[0].temp_bytes <= 2 * x.nbytes
+
+
+def test_a_conditional_updates_in_place():
+    def run(x):
+        def step(i, state):
+            x, total = state
+            x = lax.cond(i % 3 == 0, lambda x: x.at[i].add(1.0), lambda x: x, x)
+            return x, total + x.T
+
+        return lax.fori_loop(0, 12, step, (x, jnp.zeros_like(x)))
+
+    assert not loop_copies(planned(run, whole_numbers(SIDE, SIDE))[0])

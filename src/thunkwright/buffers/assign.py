@@ -82,7 +82,13 @@ class _Body:
             self._bind((instr, 0), self._constants.setdefault(op.literal, Buffer(array.nbytes, "constant", array)))
             return
         inputs = self._views(*instr.operands)
-        taken = {result: self._take_over(instr, inputs, operand) for result, operand in values.overwrites(instr)}
+        taken: dict[int, Buffer] = {}
+        for result, operand in values.overwrites(instr):
+            buffer = inputs[operand].buffer
+            if not isinstance(op, ops.Conditional):
+                taken[result] = self._take_over(instr, inputs, operand)
+            elif self._is_spent(buffer) and buffer not in taken.values() and buffer is not inputs[0].buffer:
+                taken[result] = buffer
         for number, (value, shape) in enumerate(zip(values.of[instr], leaf_shapes(instr.shape), strict=True)):
             if value[0] is instr:
                 self._bind(value, taken.get(number) or self._fresh(shape))
@@ -90,10 +96,11 @@ class _Body:
         if isinstance(op, ops.While):
             self._steps.append(self._loop(instr, op, [view.buffer for view in outputs], taken.values()))
         elif isinstance(op, ops.Conditional):
-            branches = [
-                self._call(branch, [view.buffer for view in self._views(operand)]).finish([v.buffer for v in outputs])
-                for branch, operand in zip(op.branch_computations, instr.operands[1:], strict=True)
-            ]
+            branches = []
+            for branch, argument in zip(op.branch_computations, instr.operands[1:], strict=True):
+                given = [view.buffer for view in self._views(argument)]
+                writable = [buffer for buffer in taken.values() if given.count(buffer) == 1]
+                branches.append(self._call(branch, given, writable).finish([view.buffer for view in outputs]))
             self._steps.append(Branch(instr.name, inputs[0], branches))
         elif not isinstance(op, ops.AfterAll):
             self._run_at[self._now] = Run(instr, inputs, outputs)
@@ -109,13 +116,16 @@ class _Body:
         condition = self._call(op.condition, state)
         return Loop(instr.name, condition._steps, body, condition.results[0], None, list(changing))
 
+    def _is_spent(self, buffer: Buffer) -> bool:
+        return buffer in self._writable and self._busy_until[buffer] <= self._now
+
     def _take_over(self, instr: Instr, inputs: list[View], operand: int) -> Buffer:
         """A buffer that starts with an operand's contents, for `instr` to change: the operand's own, or a copy."""
         view = inputs[operand]
         alone = sum(other.buffer is view.buffer for other in inputs) == 1
         if has_plan(instr):
             alone &= any(number == operand for _, number in plan_of(instr).reuses)
-        if alone and view.buffer in self._writable and self._busy_until[view.buffer] <= self._now:
+        if alone and self._is_spent(view.buffer):
             return view.buffer
         copy = self._fresh(view.shape)
         self._steps.append(Move(instr.name, view, View(copy, view.shape)))

@@ -51,7 +51,20 @@ class Values:
         if isinstance(op, ops.While):
             unchanged = Values.cached(op.body, self._known).unchanged
             return [value if unchanged[n] else (instr, n) for n, value in enumerate(self.of[instr.operands[0]])]
-        return [(instr, number) for number in range(len(leaf_shapes(instr.shape)))]
+        own = [(instr, number) for number in range(len(leaf_shapes(instr.shape)))]
+        return self._in_flight(instr, own) if isinstance(op, ops.DeviceOp) else own
+
+    def _in_flight(self, instr: Instr, own: list[Value]) -> list[Value]:
+        """A start's tuple holds its operands, so its done reads them and they stay intact. A done makes no array."""
+        op = instr.op
+        if isinstance(op, ops.Done) and op.started != "send":
+            started = self.of[instr.operands[0]]
+            return [*started[:-2], started[-1]] if op.started == "recv" else started[len(started) - len(own) :]
+        if isinstance(op, ops.Send):
+            return [*self.of[instr.operands[0]], *own[-2:]]
+        if isinstance(op, ops.Start) and not isinstance(op.wrapped, ops.AllReduce):
+            return [*(operands := self.operands(instr)), *own[len(operands) :]]
+        return own
 
     def operands(self, instr: Instr) -> list[Value]:
         return [value for operand in instr.operands for value in self.of[operand]]
@@ -69,3 +82,19 @@ class Values:
             yield from plan_of(instr).updates
         elif isinstance(instr.op, ops.While):
             yield from ((number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr)
+        elif isinstance(instr.op, ops.Conditional):
+            yield from self._carried_through(instr, instr.op).items()
+
+    def _carried_through(self, instr: Instr, op: ops.Conditional) -> dict[int, int]:
+        """The result leaves that some branch makes by handing on or updating an operand leaf, with that leaf."""
+        carried: dict[int, int] = {}
+        first = 1
+        for branch in op.branch_computations:
+            inner = Values.cached(branch, self._known)
+            for result, value in enumerate(inner.results):
+                while (operand := dict(inner.overwrites(value[0])).get(value[1])) is not None:
+                    value = inner.operands(value[0])[operand]
+                if isinstance(value[0].op, ops.Parameter):
+                    carried.setdefault(result, first + value[1])
+            first += len(inner.of[branch.parameters[0]])
+        return carried

@@ -65,9 +65,8 @@ def _placed(dims: Sequence[int], at: Sequence[Affine], gaps: Sequence[int]) -> t
     ranges, index = [], []
     for position, gap, size in zip(at, gaps, dims, strict=True):
         span = (size - 1) * gap + 1
-        inside = position.guarded(span)
-        ranges += [(position, span), (inside % gap, 1)] if gap > 1 else [(position, span)]
-        index.append(inside // gap)
+        ranges += [(position, span), (position % gap, 1)] if gap > 1 else [(position, span)]
+        index.append((position // gap).guarded(size))
     return ranges, tuple(index)
 
 

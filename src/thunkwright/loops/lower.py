@@ -261,7 +261,15 @@ class _StageLowering:
         nodes = in_order(nest.roots)
         if self.plan.kind == "map" and (parts := self._parts(nodes)):
             return [stage for part in parts for stage in part.stages()]
-        if inner := self._divisors(nest, nodes):
+        inner = self._divisors(nest, nodes)
+        for d, step in inner.items():
+            if rest := self.spans[d][1] % step:
+                return [
+                    stage
+                    for part in self._cut(d, [0, self.spans[d][1] - rest, self.spans[d][1]])
+                    for stage in part.stages()
+                ]
+        if inner:
             self._restart(inner)
             nest = self._nest()
         return [(self._matmul() if self.plan.kind == "matmul" else None) or nest]
@@ -298,17 +306,18 @@ class _StageLowering:
                     edges.update(-((index.constant + (step < 0) - bound) // step) for bound in (0, limit))
             cuts = sorted(edge for edge in edges if 0 <= edge <= size)
             if 2 < len(cuts) <= self.most_parts + 1 and len(nodes) * len(cuts) < _MOST_NODES:
-                return [
-                    dataclasses.replace(
-                        self,
-                        spans=[*self.spans[:d], (origin + low, high - low), *self.spans[d + 1 :]],
-                        most_parts=self.most_parts // (len(cuts) - 1),
-                    )
-                    for low, high in itertools.pairwise(cuts)
-                ]
+                return self._cut(d, cuts)
             if (inside := inside * size) >= _LONG_ROW:
                 break
         return []
+
+    def _cut(self, d: int, cuts: list[int]) -> list["_StageLowering"]:
+        before, (origin, _), after = self.spans[:d], self.spans[d], self.spans[d + 1 :]
+        most_parts = self.most_parts // (len(cuts) - 1)
+        return [
+            dataclasses.replace(self, spans=[*before, (origin + low, high - low), *after], most_parts=most_parts)
+            for low, high in itertools.pairwise(cuts)
+        ]
 
     def _divisors(self, nest: Nest, nodes: list[Expr]) -> dict[int, int]:
         """The dimensions whose loops should be split, because indices divide them, with the inner size."""
@@ -321,7 +330,15 @@ class _StageLowering:
         for atom in (atom for index in indices for atom in index.atoms() if isinstance(atom, Quotient | Remainder)):
             for d, (origin, size) in enumerate(self.spans):
                 var = (self.index[d] - origin).as_var
-                if var and atom.inner.terms.get(var) == 1 and size % atom.divisor == 0 and size > atom.divisor:
+                may_cut = (
+                    self.plan.kind == "map" and self.most_parts > 1 and atom.divisor <= 4 and d == len(self.spans) - 1
+                )
+                if (
+                    var
+                    and atom.inner.terms.get(var) == 1
+                    and size > atom.divisor
+                    and (may_cut or not size % atom.divisor)
+                ):
                     inner[d] = min(atom.divisor, inner.get(d, size))
         return inner
 

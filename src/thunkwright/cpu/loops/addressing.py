@@ -108,6 +108,13 @@ class Addressing:
         first = Affine({atom: c for atom, c in offset.terms.items() if atom is not lanes.var}, offset.constant)
         return None if self.lanes_of(first) else (first, offset.terms.get(lanes.var, 0))
 
+    def prefetch_all(self, base: Pointer, offsets: Sequence[Affine]) -> None:
+        """One request per cache line."""
+        per_line = max(1, 64 // base.dtype.size)
+        strided = (self._strided(offset, lanes) for offset in offsets if (lanes := self.lanes_of(offset)))
+        for start in dict.fromkeys(first - first.constant % per_line for first, _ in filter(None, strided)):
+            self.address(base, start).prefetch(2)
+
     def load_all(self, base: Pointer, size: int, offsets: Sequence[Affine]) -> list[Value]:
         """Strided loads from neighbouring offsets are made together, as rows that are then transposed."""
         loaded: dict[Affine, Value] = {}

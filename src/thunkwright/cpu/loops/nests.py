@@ -35,12 +35,13 @@ class NestEmitter:
         self._known: dict[Hashable, Sequence[Value]] = {}
         self._frozen: dict[Buffer, Pointer] = {}
         self._folds: dict[Fold, list[Level]] = {}
+        self._prefetched: dict[Load, int] = {}
         self._user_counts = Counter[Expr]()
 
     def nest(self, nest: Nest, repeats: int) -> None:
         schedule = Schedule(nest, self.fn.target, repeats)
         self._prepare(schedule.nodes, [store.buffer for store in nest.stores])
-        self._folds = schedule.folds
+        self._folds, self._prefetched = schedule.folds, schedule.prefetch_distances()
         ordered = [level for level in schedule.loops if level.var in nest.ordered]
 
         def store(points: list[Point]) -> None:
@@ -181,6 +182,8 @@ class NestEmitter:
             return [[elements.apply(node.op, [self.value(x, p) for x in node.inputs], node.dtype)] for p in points]
         if type(node) is Load:
             offsets = [self.resolve(node.offset, point) for point in points]
+            if node in self._prefetched:
+                self.addressing.prefetch_all(self._frozen[node.buffer] + self._prefetched[node], offsets)
             return [[x] for x in self.addressing.load_all(self._frozen[node.buffer], node.buffer.size, offsets)]
         if type(node) is Const:
             return [[self.fn.element(node.value)]]

@@ -76,6 +76,18 @@ class Schedule:
             self._vectorise(self.vector)
         self._unroll(self._points * repeats)
 
+    def prefetch_distances(self) -> dict[Load, int]:
+        """The loads that should fetch what the vector loop needs two turns on, and how many elements away that is.
+
+        A reduction down the columns of a large array reads a short piece of many rows, which no hardware foresees.
+        """
+        vector = self.vector
+        if vector is None or vector not in self.loops or vector.is_unrolled:
+            return {}
+        folded = in_order(value for fold, levels in self.folds.items() if _size(levels) > 8 for value in fold.values)
+        large = (x for x in folded if isinstance(x, Load) and x.buffer.bytes > self._target.cache_bytes)
+        return {load: 2 * vector.unroll * vector.width for load in large if load.offset.stride(vector.var) == 1}
+
     def _merged(self, loops: tuple[Var, ...]) -> list[Level]:
         """Neighbouring loops become one where every index treats them as one."""
         levels: list[Level] = []

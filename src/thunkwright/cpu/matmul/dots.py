@@ -41,7 +41,7 @@ def _cycles(operands: Operands, op: ops.Dot, left: Instr, right: Instr, transpos
         return math.inf
     left_steps, right_steps = strides(left), strides(right)
     multiplying = rows * depth * (operands.vectors(columns, left) + 0.3)
-    packing = depth * columns * (0.3 if any(right_steps[d] == 1 for d in free) else 0.9)
+    packing = depth * columns * (0.3 if any(right_steps[d] == 1 for d in free) else 1.2)
     striding = rows * depth * (0 if any(left_steps[d] == 1 for d in op.lhs_contracting_dims) else 0.3)
     return multiplying + packing + striding + rows * columns * TRANSPOSING * transposed
 

@@ -32,15 +32,17 @@ def most_rows(columns: int, total: DType, target: Target) -> int:
     return min(_MOST_ROWS, (target.vector_registers - vectors - 2) // vectors)
 
 
-def microkernel(operand: DType, total: DType, rows: int, columns: int) -> Routine:
+def microkernel(operand: DType, total: DType, rows: int, columns: int, lines: int) -> Routine:
     """Takes left, right, result, row table, segment table, segments, run, left step, right step, accumulate, ahead
     and its step.
 
     The row table has each row's (left, result) offsets, and the segment table each segment's (left, right) offsets.
-    A segment is `run` steps of the depth. Each step prefetches the cache line at `ahead`, which then moves on.
+    A segment is `run` steps of the depth. Each step prefetches `lines` cache lines at `ahead`, which then moves on.
     """
-    build = functools.partial(_build, operand=operand, total=total, rows=rows, columns=columns)
-    return Routine(f"matmul_{operand}_{total}_{rows}x{columns}", (*[ADDRESS] * 5, *[S64] * 5, ADDRESS, S64), build)
+    build = functools.partial(_build, operand=operand, total=total, rows=rows, columns=columns, lines=lines)
+    return Routine(
+        f"matmul_{operand}_{total}_{rows}x{columns}_{lines}", (*[ADDRESS] * 5, *[S64] * 5, ADDRESS, S64), build
+    )
 
 
 def gather_panel(used: int, row_bytes: int) -> Routine:
@@ -56,7 +58,7 @@ def gather_panel(used: int, row_bytes: int) -> Routine:
     return Routine(f"gather_panel_{used}_{row_bytes}", (ADDRESS, ADDRESS, S64, S64), build)
 
 
-def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int) -> None:
+def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int, lines: int) -> None:
     left, right, result = (Pointer(address, U8) for address in fn.parameters[:3])
     row_table, segment_table = (Pointer(address, S64, frozen_at=0) for address in fn.parameters[3:5])
     segments, run, left_step, right_step, accumulate, ahead, ahead_step = fn.parameters[5:]
@@ -80,7 +82,8 @@ def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int) 
                 factor = (row_start + at).cast(word).load().splat(lanes)
                 for vector, variable in zip(vectors, totals, strict=True):
                     variable.set(_multiply_add(operand, factor, vector, variable.get()))
-            Pointer(upcoming.get(), U8).prefetch(2)
+            for number in range(lines):
+                (Pointer(upcoming.get(), U8) + 64 * number).prefetch(2)
             upcoming.set((Pointer(upcoming.get(), U8) + ahead_step).address)
             left_at.set(at + left_step)
             right_at.set(right_at.get() + right_step)

@@ -169,16 +169,17 @@ def _strips(
     fn, total = pointers[0].fn, stage.result.dtype
     count, most = _points(rows), microkernel.most_rows(columns, total, fn.target)
     strips, lines = -(-count // most), -(-columns * total.size // 64)
+    each = -(-lines // strips) if stage.right.buffer.bytes > fn.target.cache_bytes else 1
     low, taller = divmod(count, strips)
     evenly_spaced = len(rows) == 1
     table = fn.table(_offsets([rows[0]._replace(extent=most)] if evenly_spaced else rows, 2))
     for first, repeats, height in ((0, taller, low + 1), (taller, strips - taller, low)):
         if repeats:
-            name = fn.use(microkernel.microkernel(stage.left.dtype, total, height, columns))
+            name = fn.use(microkernel.microkernel(stage.left.dtype, total, height, columns, each))
             with _walking(fn, [_Loop(repeats, (0, 0, 0))], pointers) as (_, [strip]):
                 row = strip * height + first * (low + 1)
                 at, entries = (_moved(pointers, rows[0], row), table) if evenly_spaced else (pointers, table + row * 2)
-                # The first few strips each prefetch one cache line of every row of the next panel.
-                ahead = Pointer(next_panel, U8) + intrinsic("smin", strip + first, lines) * 64
-                step = select(strip + first <= lines, fn.index(next_step), 0)
+                # The first few strips share out the prefetching of every row of the next panel.
+                ahead = Pointer(next_panel, U8) + intrinsic("smin", (strip + first) * each, lines) * 64
+                step = select((strip + first) * each <= lines, fn.index(next_step), 0)
                 fn.call(name, None, *(p.address for p in at), entries.address, *arguments, ahead.address, step)
