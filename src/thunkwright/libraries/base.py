@@ -51,8 +51,8 @@ class Library:
     def starts(self, instr: Instr) -> bool:
         return fusion_type(instr) in self.fusion_types
 
-    def absorbs(self, instr: Instr) -> bool:
-        """Whether a supported instruction may join a fusion that another one started."""
+    def absorbs(self, instr: Instr, members: Sequence[Instr]) -> bool:
+        """Whether a supported instruction may join the fusion so far, whose first member started it."""
         return True
 
     def takes_broadcast(self, broadcast: Instr, starter: Instr) -> bool:

@@ -52,14 +52,22 @@ class OneDnn(GraphLibrary):
         if not (narrow or types == {F32} == {instr.shape.dtype}):
             return False
         if isinstance(op, ops.Convolution):
+            if narrow and instr.operands[1].shape.dims[op.dim_labels.kernel[1]] % 2:
+                return False  # it would pair the last feature with a neighbour's, whose NaN then spreads
             return 1 <= len(op.window) <= 3 and op.batch_group_count == 1 and not any(w.reversed for w in op.window)
         return isinstance(op, ops.Dot) and is_matrix_product(instr)
 
     def starts(self, instr: Instr) -> bool:
-        return not self.absorbs(instr) and super().starts(instr)
+        return not isinstance(instr.op, ops.Elementwise) and super().starts(instr)
 
-    def absorbs(self, instr: Instr) -> bool:
-        return isinstance(instr.op, ops.Elementwise)
+    def absorbs(self, instr: Instr, members: Sequence[Instr]) -> bool:
+        """Only what can be part of the product's own kernel. Version 3.2 gets some separate steps wrong."""
+        inside = [x in members for x in instr.operands]
+        chained = sum(inside) == 1 and (inside[0] or isinstance(instr.op, ops.Add | ops.Multiply))
+        if isinstance(op := members[0].op, ops.Convolution):
+            batch, features, *places = op.dim_labels.output
+            chained &= batch == 0 and features in (1, len(places) + 1) and places == sorted(places)
+        return chained and isinstance(instr.op, ops.Elementwise)
 
     def takes_broadcast(self, broadcast: Instr, starter: Instr) -> bool:
         """Only a scalar or one value for each feature. Version 3.2 gives wrong results for some other forms."""

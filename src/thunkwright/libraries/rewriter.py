@@ -160,7 +160,7 @@ def grow(library: Library, starter: Instr, owners: dict[Instr, Group]) -> Group:
                 group.root = group.root if above else other.root
         elif absorbed == library.most_absorbed:
             break
-        elif _supports(library, instr) and library.absorbs(instr):
+        elif _supports(library, instr) and library.absorbs(instr, list(group.members)):
             group.members[instr] = None
             group.root = group.root if above else instr
             absorbed += 1
