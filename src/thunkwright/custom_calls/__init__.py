@@ -35,7 +35,7 @@ def resolve(instr: Instr) -> PythonCall | NativeCall | Plan:
 def interpret(instr: Instr, operand_values: Sequence[Any]) -> Any:
     """Values are arrays, or nested tuples of them."""
     results = [np.zeros(leaf.dims if leaf.is_array else 0, leaf.dtype.numpy) for _, leaf in instr.shape.leaves()]
-    resolve(instr)([np.require(x, requirements="CA") for x in _flattened(tuple(operand_values))], results)
+    resolve(instr)([np.require(x, requirements=["C", "A"]) for x in _flattened(tuple(operand_values))], results)
     return _nested(instr.shape, iter(results))
 
 

@@ -1,5 +1,6 @@
 """Targets that users define."""
 
+import _ctypes
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ def register_custom_call(name: str, function: Callable[..., Any] | int) -> None:
     """
     if not isinstance(name, str):
         raise ArgumentError(f"the name of a custom call must be a string, not {name!r}")
-    if isinstance(function, ctypes._CFuncPtr):
+    if isinstance(function, _ctypes.CFuncPtr):
         _kept_alive.append(function)
         function = ctypes.cast(function, ctypes.c_void_p).value or 0
     if not callable(function) and not (type(function) is int and 0 < function < 2**64):

@@ -9,9 +9,9 @@ from thunkwright.fusion import costs
 from thunkwright.ir import Computation, Instr, ops
 from thunkwright.loops import definitions, idioms
 from thunkwright.loops.index import Index, Var
-from thunkwright.loops.lower import loop_dims, main_instr
 from thunkwright.loops.nodes import Expr
 from thunkwright.loops.plan import StageKind
+from thunkwright.loops.stage import loop_dims, main_instr
 from thunkwright.loops.views import stays_strided
 
 # LLVM's time grows faster than a function's length, and much faster than its number of buffers.

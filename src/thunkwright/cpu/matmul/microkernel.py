@@ -37,7 +37,7 @@ def microkernel(operand: DType, total: DType, rows: int, columns: int, lines: in
     and its step.
 
     The row table has each row's (left, result) offsets, and the segment table each segment's (left, right) offsets.
-    A segment is `run` steps of the depth. Each step prefetches `lines` cache lines at `ahead`, which then moves on.
+    A segment is `run` steps of the depth. Each step prefetches `lines` cache lines at `ahead`, which moves on.
     """
     build = functools.partial(_build, operand=operand, total=total, rows=rows, columns=columns, lines=lines)
     return Routine(

@@ -27,7 +27,7 @@ def openblas_address(name: str) -> int:
     """Of `openblas_NAME`, or zero where SciPy is built on another library. Its wheels add a prefix."""
     linked = ctypes.CDLL(importlib.import_module("scipy.linalg.cython_blas").__file__)
     function = getattr(linked, f"scipy_openblas_{name}", None) or getattr(linked, f"openblas_{name}", None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
 def call(routine: str, arguments: Sequence[NDArray[Any]]) -> None:

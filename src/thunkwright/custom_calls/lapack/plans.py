@@ -144,7 +144,9 @@ class Plan:
                     self._columns(results[buffer.result], index)[...] = flat.reshape(buffer.dims[::-1])
 
     def _columns(self, array: NDArray[Any], index: tuple[int, ...]) -> NDArray[Any]:
-        return array[(*index, ...)] if self.transposed else array[(*index, ...)].T
+        place: Any = (*index, ...)
+        matrix: NDArray[Any] = array[place]
+        return matrix if self.transposed else matrix.T
 
     def _operand(self, number: int) -> Shape:
         self.require(number < len(self._operands), f"operand {number} is missing")
