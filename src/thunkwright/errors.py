@@ -102,6 +102,12 @@ class ArgumentError(Error):
     cause = "argument"
 
 
+class DeviceError(Error):
+    """The devices of a run are out of step, or one has failed."""
+
+    cause = "device"
+
+
 class OptionError(Error):
     """An option or a pass name is unknown, or has a bad value."""
 

@@ -23,6 +23,8 @@ _BOOLEANS = {"true": True, "1": True, "on": True, "yes": True, "false": False, "
 class Options:
     backend: str = "cpu"
     threads: int | None = None  # None: every core that this process may use
+    devices: int | None = None  # how many replicas to run, if the module does not say
+    collective_timeout: float = 300.0  # the seconds that a device waits for another before the run fails
     donate: tuple[int, ...] = ()
     cpu: str = "host"  # or an LLVM name, such as x86-64-v3 or neoverse-n1
     libraries: str = "auto"  # auto, none, or the names of those to force, with commas between
@@ -36,6 +38,14 @@ class Options:
     onednn_fusions: tuple[str, ...] = ()  # what may start a fusion: a new list, or edits such as -dot and +reduce
     xnnpack_fusions: tuple[str, ...] = ()
     report_libraries: bool = False  # print each choice, and its reason, on standard error
+
+    latency_hiding: bool = True  # overlap collectives with compute, and keep annotated groups together
+    annotation_gaps: Literal["error", "fill", "dissolve"] = "error"
+    combine_bytes: int = 32 << 10  # the largest collective that small ones are combined into
+    overlap_limit: int = 8  # how many collectives may be in flight at once
+    resource_limits: tuple[str, ...] = ()  # the same for one kind: each KIND:N, as in all-reduce:1
+    memory_limit: int | None = None  # the bytes of scratch that overlap may raise a call's need to
+    latency_profile: str = ""  # a file that `thunkwright bench --record-profile` wrote
 
     passes: tuple[PassOrName, ...] = ()  # run after inlining and a first simplification
     thunk_passes: tuple[Callable[..., Any], ...] = ()
@@ -61,6 +71,13 @@ class Options:
             object.__setattr__(self, name, _checked(name, kind, getattr(self, name)))
         if self.threads is not None and self.threads < 1:
             raise OptionError(f"threads is {self.threads}", remedy="give 1 or more, or None for every core")
+        for name, least in ("overlap_limit", 1), ("combine_bytes", 0), ("memory_limit", 0):
+            if (value := getattr(self, name)) is not None and not least <= value < 2**62:
+                raise OptionError(f"{name} is {value}", remedy=f"give {least} or more, and less than 2**62")
+        if self.devices is not None and self.devices < 1:
+            raise OptionError(f"devices is {self.devices}", remedy="give 1 or more")
+        if not self.collective_timeout > 0:
+            raise OptionError(f"collective_timeout is {self.collective_timeout}", remedy="give a number of seconds")
         if any(number < 0 for number in self.donate):
             raise OptionError(f"donate lists {min(self.donate)}", remedy="list parameter numbers, counted from 0")
         if self.disable_passes and self.enable_only_passes:
@@ -160,6 +177,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         if choice is int:
             if isinstance(value, numbers.Integral) and not isinstance(value, bool):
                 return int(value)
+        elif choice is float and isinstance(value, numbers.Real) and not isinstance(value, bool):
+            return float(value)
         elif choice is str and isinstance(value, os.PathLike):
             return os.fspath(value)
         elif value in typing.get_args(choice) if origin is Literal else isinstance(value, origin or choice):

@@ -10,9 +10,8 @@ import click
 
 import thunkwright as tw
 from thunkwright import compiler, passes
-from thunkwright.cli import timing, values
+from thunkwright.cli import devices, timing, values
 from thunkwright.cli.job import Job, reporting_errors
-from thunkwright.errors import UnsupportedError
 from thunkwright.ir import verify
 from thunkwright.options import Options
 
@@ -69,23 +68,26 @@ def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
 @click.option("--output", metavar="OUT.npz", help="Save the results as arr_0, arr_1 and so on.")
 @click.option("--check", is_flag=True, help="Compare the results with the interpreter's.")
 @_backend
-@click.option("--devices", type=click.IntRange(min=1), default=1, metavar="N", help="How many devices to run on.")
-def run(job: Job, inputs: list[str], seed: int, output: str | None, check: bool, devices: int) -> None:
+@click.option("--devices", "count", type=click.IntRange(min=1), metavar="N", help="Replicas, if FILE does not say.")
+def run(job: Job, inputs: list[str], seed: int, output: str | None, check: bool, count: int | None) -> None:
     """Compile FILE, run it once and print its results."""
-    if devices > 1:
-        raise UnsupportedError(f"this version runs on 1 device, not on {devices}", remedy="leave out --devices")
+    job.options |= {"devices": count} if count else {}
+    executable = devices.serve_host(job.compile(), job.module, seed)
+    output = output and devices.output_path(executable, output)
     with values.replacing(output, keep=job.file) if output else contextlib.nullcontext() as saved:
-        executable = job.compile()
-        arguments = values.arguments(job.module, inputs, seed)
+        arguments = devices.arguments(executable, job.module, inputs, seed)
         # The interpreter goes first, since the program may overwrite donated arguments.
-        expected = values.flatten(job.oracle()(*arguments)) if check else None
-        results = values.flatten(executable(*arguments))
-        click.echo(values.describe(results), nl=False)
-        if expected is not None:
-            values.require_agreement(results, expected, "the interpreter")
+        expected = check and devices.run(devices.serve_host(job.oracle(), job.module, seed, quiet=True), arguments)
+        results = devices.run(executable, arguments)
+        for device, result in results.items():
+            title = f"device {device}, result" if executable.devices > 1 else "result"
+            click.echo(values.describe(values.flatten(result), title), nl=False)
+        arrays = values.flatten(tuple(results.values()))
+        if expected:
+            values.require_agreement(arrays, values.flatten(tuple(expected.values())), "the interpreter")
             click.echo("check: the results agree with the interpreter's")
         if saved:
-            values.save(saved, results)
+            values.save(saved, arrays)
 
 
 @_command("opt")

@@ -61,8 +61,9 @@ class Job:
 
     def oracle(self) -> "tw.Executable":
         """The interpreter, on the program as it was written."""
-        random_constants = Options.resolve(**self.options).random_constants
-        return tw.compile(self.module, "interpreter", passes=(), random_constants=random_constants)
+        options = Options.resolve(**self.options)
+        kept = {name: getattr(options, name) for name in ("random_constants", "devices", "collective_timeout")}
+        return tw.compile(self.module, "interpreter", passes=(), **kept)
 
 
 def _shown(file: str) -> str:

@@ -38,6 +38,11 @@ def arguments(module: Module, paths: Sequence[str], seed: int) -> list[Any]:
     return [nest(parameter.shape, arrays) for parameter in parameters]
 
 
+def random_value(shape: Shape, seed: int) -> Any:
+    generator = np.random.default_rng(seed)
+    return nest(shape, (_random(generator, leaf) for _, leaf in shape.leaves()))
+
+
 def _random(generator: np.random.Generator, shape: Shape) -> Array:
     """Small positive floats and integers 0 or 1, which keep most programs finite and their indices in range."""
     dims, dtype = dims_of(shape), shape.dtype
@@ -84,11 +89,11 @@ def flatten(value: Any) -> list[Array]:
     return [leaf for element in value for leaf in flatten(element)] if isinstance(value, tuple) else [value]
 
 
-def describe(results: Sequence[Array]) -> str:
+def describe(results: Sequence[Array], title: str = "result") -> str:
     lines = []
     for number, array in enumerate(results):
         shown = np.array2string(array, max_line_width=120, threshold=200, separator=", ")
-        lines.append(f"result {number}: {Shape(dtypes.from_numpy(array.dtype), array.shape)}\n{shown}\n")
+        lines.append(f"{title} {number}: {Shape(dtypes.from_numpy(array.dtype), array.shape)}\n{shown}\n")
     return "".join(lines)
 
 
@@ -130,7 +135,7 @@ def replacing(path: str, keep: str) -> Iterator[IO[bytes]]:
     if exists and (not target.is_file() or not os.access(target, os.W_OK)):
         raise Error(f"cannot write {path}: it is not a file that may be written", cause="file")
     if exists and os.path.exists(keep) and target.samefile(keep):
-        raise Error(f"--output {path} would overwrite the program", cause="file", remedy="name another file")
+        raise Error(f"writing {path} would overwrite the program", cause="file", remedy="name another file")
     draft = target.with_name(f".thunkwright-{os.getpid()}.partial")
     try:
         draft.touch()

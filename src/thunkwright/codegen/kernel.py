@@ -2,7 +2,7 @@
 
 Each is `void kernel(ptr arguments, i64 task, ptr local, ptr run)`. `arguments` holds one address per buffer. The
 tasks of a launch run in any order, on any threads. `local` is scratch that belongs to the running thread. `run` is
-the driver's state, which only `Frame.interrupted` looks at.
+the driver's state, which only `Frame.interrupted` and collectives look at.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,12 +24,12 @@ class Frame:
 
     def __init__(self, name: str, target: Target) -> None:
         self.fn = Function(name, [ADDRESS, S64, ADDRESS, ADDRESS], target)
-        self._arguments, self.task, self._local, self._run = self.fn.parameters
+        self.arguments, self.task, self._local, self.run = self.fn.parameters
         self.local_bytes = 0
 
     def argument(self, number: int, dtype: DType) -> Pointer:
         """A buffer. A caller's own array is only aligned to its element size, and has no slack after it."""
-        return Pointer(Pointer(self._arguments, ADDRESS, frozen_at=0)[number], dtype)
+        return Pointer(Pointer(self.arguments, ADDRESS, frozen_at=0)[number], dtype)
 
     def local(self, dtype: DType, count: int) -> Pointer:
         """Aligned scratch for one task, with undefined contents."""
@@ -39,7 +39,7 @@ class Frame:
 
     def interrupted(self) -> Value:
         """Whether the call should end now, as after Ctrl-C. For kernels of one task, in loops that may be long."""
-        return self.fn.call(POLL_SYMBOL, S32, self._run).ne(0)
+        return self.fn.call(POLL_SYMBOL, S32, self.run).ne(0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,16 +28,20 @@ def compile(program: Module | str, backend: str | None = None, **options: Any) -
     """Verify and compile a module, which is left as it was, or the text of one. `Options` lists the options."""
     with _collector_paused():
         request = _request(program, backend, options)
+        if devices := request.may_involve_devices and importlib.import_module(f"{__name__}.devices"):
+            request = devices.settled(request)
         executable = _backend(request.options.backend).compile(request)
         if request.may_be_dynamic:
             executable = importlib.import_module(f"{__name__}.dynamic").with_true_sizes(executable, request)
-        return executable
+        return devices.OnDevices(executable, request) if devices else executable
 
 
 def emit(program: Module | str, stage: str, backend: str | None = None, **options: Any) -> str:
     """The text of one of the `STAGES` of a compile. The target need not be one that this machine can run."""
     with _collector_paused():
         request = _request(program, backend, options)
+        if request.may_involve_devices:
+            request = importlib.import_module(f"{__name__}.devices").settled(request)
         chosen = _backend(request.options.backend)
         if stage == "ptx":
             raise UnsupportedError("only the cuda backend emits ptx", remedy=f"choose from {', '.join(STAGES)}")

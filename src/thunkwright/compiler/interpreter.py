@@ -1,5 +1,6 @@
 """The `interpreter` backend: NumPy, one instruction at a time."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from thunkwright import expand
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.errors import UnsupportedError
-from thunkwright.interpreter import Interpreter, check_supported
+from thunkwright.interpreter import Interpreter, check_supported, devices
 from thunkwright.ir import Module
 from thunkwright.passes import Pipeline, lookup
 from thunkwright.runtime.arguments import Signature, nest
@@ -24,10 +25,11 @@ def compile(request: Request) -> Executable:
     check_supported(module)
     needed = _least_memory(module)
     require_memory(needed)
-    interpreter = Interpreter(module)
+    interpreters: dict[int, Interpreter] = defaultdict(lambda: Interpreter(module))  # by device
 
     def call(*arguments: Any) -> Any:
         leaves = iter(signature.check(*arguments))
+        interpreter = interpreters[getattr(devices.current.get(None), "number", 0)]
         try:
             return _owned(interpreter.run([nest(shape, leaves) for shape in signature.shapes]))
         except MemoryError:

@@ -1,12 +1,20 @@
 """What a backend is asked to compile."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thunkwright import text
 from thunkwright.errors import ArgumentError, OptionError
-from thunkwright.ir import Module, verify
+from thunkwright.ir import Module, ops, verify
 from thunkwright.options import Options
+
+_DEVICE_CALLS = ("CollectiveMetadata", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
+_SIGNS_OF_DEVICES = (
+    r"replica_count\s*=", r"num_(?:replicas|partitions)\"?\s*=\s*+(?!1\b)", "infeed", "outfeed", r"send[-(\" ]",
+    r"recv[-(\" ]", "ragged-all",
+    "CollectiveMetadata", r"xla\.sdy\.(?:Global|Local)To",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,21 @@ class Request:
             return any(sign in self.program for sign in ("<=", "bounds<", "bounds ="))
         entry = self.program.entry
         return any(leaf.dynamic for x in (entry.root, *entry.parameters) for _, leaf in x.shape.leaves())
+
+    @property
+    def may_involve_devices(self) -> bool:
+        """Whether the program may reach beyond one device, to others or to the host."""
+        if self.options.devices not in (None, 1):
+            return True
+        if isinstance(self.program, str):
+            return any(re.search(sign, self.program) for sign in _SIGNS_OF_DEVICES)
+        if any(self.program.attributes.get(count, "1") != "1" for count in ("replica_count", "num_partitions")):
+            return True
+        return any(
+            isinstance(x.op, ops.DeviceOp) or getattr(x.op, "custom_call_target", "") in _DEVICE_CALLS
+            for computation in self.program.computations()
+            for x in (computation.instructions if computation.has_side_effect else computation.callers)
+        )
 
     def verified_module(self) -> Module:
         """A module of its own, which passes may edit."""

@@ -1,6 +1,8 @@
 """The CPU's part of the pipeline, and its choice of kernels."""
 
+import functools
 from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,8 +29,12 @@ from thunkwright.options import Options
 from thunkwright.passes import PassLike, Rules, cse, dce
 from thunkwright.passes.algebra.structure import element_of_tuple
 from thunkwright.passes.hoisting import hoist_invariants
+from thunkwright.scheduling import NO_OVERLAP, Overlap
 from thunkwright.target import Target
 from thunkwright.thunks.tree import Program
+
+if TYPE_CHECKING:
+    from thunkwright.cpu.collectives import DeviceEmitter
 
 _LAUNCHES_IN_A_LOOP = 10_000  # a guess, which only decides how much code a kernel is worth
 _FIRST_RNG_STATE = 0x7012395
@@ -36,26 +42,30 @@ _tidy_tuples = Rules("tidy_tuples")
 _tidy_tuples.rule(ops.GetTupleElement)(element_of_tuple)
 
 
-def passes(target: Target, options: Options, handover: Sequence[PassLike] = ()) -> list[PassLike]:
+def passes(
+    target: Target, options: Options, handover: Sequence[PassLike] = (), overlap: Overlap = NO_OVERLAP
+) -> list[PassLike]:
     """`handover` gives subgraphs to libraries, before they take the forms that our kernels want."""
     return [
+        *overlap.prepare,
         custom_calls.prepare,
         library.prepare,
         rewrite_reductions,
         split_dilated_inputs,
-        *handover,
-        *fusion_passes(target, options),
+        *overlap.fenced(*handover),
+        *fusion_passes(target, options, overlap),
+        *overlap.last,
     ]
 
 
-def fusion_passes(target: Target, options: Options) -> list[PassLike]:
+def fusion_passes(target: Target, options: Options, overlap: Overlap = NO_OVERLAP) -> list[PassLike]:
     return [
         PrepareMatmuls(target),
         cse,  # of packed operands
         hoist_invariants,
         _tidy_tuples,  # not all of simplify, which would undo the forms that matmuls were given
         dce,
-        Fuse(target, is_matmul),
+        *overlap.fenced(Fuse(target, is_matmul)),
         alternate_loop_buffers,  # after fusion, which decides what can be updated in place
         schedule,
     ]
@@ -87,12 +97,14 @@ def _kernel(name: str, grid: Grid, launches: int) -> Kernel:
 
 class _Emitter:
     def __init__(self, module: Module, target: Target, options: Options) -> None:
-        self._entry, self._target, self._options = module.entry, target, options
+        self._module, self._entry, self._target, self._options = module, module.entry, target, options
         self._implementations: dict[Hashable, Implementation] = {}
         self._rng_state = Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
 
     def calls(self, run: Run) -> Sequence[Call]:
         instr, outputs = run.instr, run.outputs
+        if isinstance(instr.op, ops.DeviceOp):
+            return self._devices.calls(run)
         found = (
             custom_calls.implement(instr, self._target) if isinstance(instr.op, ops.CustomCall) else self._find(instr)
         )
@@ -103,6 +115,12 @@ class _Emitter:
         elif size := found.workspace_bytes:
             outputs = [*outputs, View(Buffer(size), Shape(dtypes.U8, (size,)))]
         return [Call(kernel, run.inputs, outputs) for kernel in found.kernels]
+
+    @functools.cached_property
+    def _devices(self) -> "DeviceEmitter":
+        from thunkwright.cpu.collectives import DeviceEmitter  # only a program that uses it pays for the import
+
+        return DeviceEmitter(self._module)
 
     def loop_as_call(self, loop: Loop) -> Call | None:
         return serial.loop_as_call(loop, self.calls)

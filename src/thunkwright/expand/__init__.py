@@ -4,11 +4,13 @@ from thunkwright.expand import composite, linalg, random
 from thunkwright.expand.asynchronous import expand_asynchronous_ops, expand_fusions
 from thunkwright.expand.collectives import expand_collectives
 from thunkwright.expand.constants import FillElidedConstants
+from thunkwright.expand.data_movement import expand_to_data_movement
 from thunkwright.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
 from thunkwright.expand.layouts import drop_buffer_types, drop_layouts, expand_bitcasts
 from thunkwright.expand.library import expand_library_calls
 from thunkwright.expand.newer_ops import expand_newer_ops
 from thunkwright.expand.regions import expand_regions
+from thunkwright.expand.shards import expand_shard_maps
 from thunkwright.expand.special import expand_special_functions
 from thunkwright.ir import Module, ops
 from thunkwright.options import Options
@@ -52,6 +54,7 @@ def for_interpreter(options: Options) -> list[PassLike]:
         pin_result_shape,
         expand_bitcasts,  # while every operand still has its layout
         drop_buffer_types,
+        expand_shard_maps,
         expand_asynchronous_ops,
         expand_collectives,
         expand_library_calls,
@@ -67,12 +70,12 @@ def for_interpreter(options: Options) -> list[PassLike]:
 
 def for_native(options: Options) -> list[PassLike]:
     """Also expands the ops that only the interpreter has rules for."""
-    return [*for_interpreter(options), expand_newer_ops, expand_composite_ops, expand_regions]
+    return [*for_interpreter(options), expand_to_data_movement, expand_newer_ops, expand_composite_ops, expand_regions]
 
 
 for _pass in (
     FillElidedConstants, expand_bitcasts, expand_library_calls, expand_special_functions,
     expand_fusions, drop_layouts, pad_dynamic_shapes, expand_rng, expand_newer_ops, expand_composite_ops,
-    expand_regions, expand_asynchronous_ops, expand_collectives,
+    expand_regions, expand_asynchronous_ops, expand_collectives, expand_shard_maps, expand_to_data_movement,
 ):  # fmt: skip
     register(_pass)

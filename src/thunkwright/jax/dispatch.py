@@ -1,6 +1,7 @@
 """`jit`: JAX traces and lowers a function once for each signature, and we compile and run it."""
 
 import functools
+import importlib
 import inspect
 import threading
 from collections import Counter
@@ -14,6 +15,7 @@ from thunkwright import compiler, text
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.jax import arrays, internals
 from thunkwright.options import Options
+from thunkwright.runtime.executable import Executable
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -141,7 +143,8 @@ class _Program:
         self._writers = [arrays.writer(aval, may_be_donated=bool(self._donated)) for aval in results]
         self._unflatten = lowered.out_tree.unflatten
         options = options | {"donate": [len(constants) + position for position in self._donated]}
-        self._executable = compiler.compile(module, **options)
+        executable = compiler.compile(module, **options)
+        self._executable = executable if executable.devices == 1 else _on_every_device(executable)
 
     def run(self, leaves: Sequence[Any]) -> Any:
         arguments = [read(leaf) for read, leaf in zip(self._readers, leaves, strict=True)]
@@ -151,6 +154,13 @@ class _Program:
         if type(results) is not tuple:
             results = (results,)
         return self._unflatten([write(result) for write, result in zip(self._writers, results, strict=True)])
+
+
+def _on_every_device(executable: Executable) -> Callable[..., Any]:
+    """Each device takes and gives whole arrays, and works on its shards within a `shard_map`."""
+    if importlib.import_module("thunkwright.devices.mpi").world():
+        return executable
+    return lambda *arguments: executable.run_replicated([arguments] * executable.devices)[0]
 
 
 def _usable_donations(arguments: Sequence[Any], results: Sequence[Any]) -> list[int]:

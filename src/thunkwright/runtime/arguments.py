@@ -72,6 +72,13 @@ class Signature:
             self._flatten(value[number], element, f"element {number} of {where}", leaves)
 
 
+def checked_value(value: Any, shape: Shape, where: str) -> Any:
+    """What `value` would be as an argument of that shape."""
+    leaves: list[Array] = []
+    Signature([], [])._flatten(value, shape, where, leaves)
+    return nest(shape, iter(leaves))
+
+
 def _plain(shape: Shape) -> Shape:
     return shape.map_leaves(lambda leaf: leaf._replace(layout=None))
 

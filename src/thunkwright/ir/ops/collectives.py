@@ -12,16 +12,19 @@ The expansions leave ONE CANONICAL FORM, which is all that the scheduler, the in
   results unread. Any number may be in flight, and they may be finished in any order.
 - A `Send` or a `Recv` is a start too: its only user is its `Done`, in the same computation. A send never waits for
   its receiver. Control edges keep these, and feeds, in the order of the text.
+- On native backends, `expand.data_movement` has also turned each reduction into a gather or an all-to-all and
+  ordinary arithmetic.
 - All devices run one schedule, so any order of independent collectives is safe.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
-from thunkwright.ir.dtypes import TOKEN, U32
+from thunkwright.ir.dtypes import TOKEN, U32, U64
 from thunkwright.ir.groups import DeviceGrid, Groups, IdGroups
 from thunkwright.ir.ops.base import Dims, Op, one_or_tuple, op
 from thunkwright.ir.shapes import Shape
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
     from thunkwright.ir.graph import Computation, Instr
 
 NO_CHANNEL = -1
+_EXPANDED_FROM = re.compile(r'\{"expanded_from":"([a-z-]+)"')
+_TRANSFER_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{(?:\{[^{}]*\}|[,\s])*\})')
 
 
 class DeviceOp(Op):
@@ -76,7 +81,7 @@ class CollectivePermute(Collective):
     source_target_pairs: IdGroups
 
     def device_groups(self, grid: DeviceGrid) -> Groups:
-        return device_pairs(self, self.source_target_pairs, self.channel_id, grid)
+        return _device_pairs(self, self.source_target_pairs, self.channel_id, grid)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,7 +97,7 @@ class GroupCollective(Collective):
             return self._checked(grid.devices, "devices")
         if self.channel_id == NO_CHANNEL:
             return grid.within_partitions(self._checked(grid.replicas, "replicas"))
-        if global_ids is None:
+        if global_ids is None or isinstance(self, AllToAll):
             return grid.within_replicas(self._checked(grid.partitions, "partitions"))
         return grid.across_partitions(self._checked(grid.replicas, "replicas"))
 
@@ -161,6 +166,7 @@ class AllToAll(GroupCollective):
     """Member j gets piece j of each member. The pieces are parts of one dimension or, with none, the operands."""
 
     dimensions: Dims = ()
+    use_global_device_ids: bool = False  # XLA lacks it, but expansions need it for groups of both kinds of id
 
     def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
         shape = super().infer(operands, declared)
@@ -193,7 +199,25 @@ class CollectiveBroadcast(GroupCollective):
     names_every_device = False
 
 
-def device_pairs(user: Op, pairs: IdGroups, channel_id: int, grid: DeviceGrid) -> Groups:
+@op("collective-metadata")
+class CollectiveMetadata(GroupCollective):
+    """What the custom call `CollectiveMetadata` gives: a header, and each member's address of each operand."""
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require_arrays(operands)
+        return Shape(U64, (self.needs(declared).size,))
+
+
+def transfer_pairs(transfer: Instr, grid: DeviceGrid) -> Groups:
+    """The sources and targets, as devices, of a send or a receive that is not with the host."""
+    assert isinstance(op := transfer.op, Transfer)
+    found = _TRANSFER_PAIRS.search(transfer.attributes.get("frontend_attributes", ""))
+    remedy = "add frontend_attributes={_xla_send_recv_source_target_pairs={{0,1}}}, or is_host_transfer=true"
+    op.require(found, "names no peers", remedy=remedy)
+    return _device_pairs(op, IdGroups(found[1] if found else ""), op.channel_id, grid)
+
+
+def _device_pairs(user: Op, pairs: IdGroups, channel_id: int, grid: DeviceGrid) -> Groups:
     """Pairs name partitions if there is a channel, and otherwise replicas."""
     ids = pairs.ids
     count, noun = (grid.replicas, "replicas") if channel_id == NO_CHANNEL else (grid.partitions, "partitions")
@@ -316,6 +340,12 @@ def result_in(started: str, shape: Shape) -> Shape:
     index = result_index(started)
     Done(started).require(index is None or len(shape.elements) >= 2, f"needs a start that gives a tuple, not {shape}")
     return shape if index is None else shape.elements[index]
+
+
+def kind_of(instr: Instr) -> str:
+    """The opcode of the plain op that the user wrote, for an instruction that starts it or stands in for it."""
+    origin = _EXPANDED_FROM.match(instr.attributes.get("backend_config", ""))
+    return origin[1] if origin else instr.op.opcode.removesuffix("-start")
 
 
 def make_asynchronous(collective: Instr) -> tuple[Instr, Instr]:

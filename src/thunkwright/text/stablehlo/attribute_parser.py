@@ -41,7 +41,7 @@ _LABEL = token(r"[a-z]|\d{1,4}")
 _DIALECTS = ("stablehlo", "mhlo", "chlo")
 _STRUCTS = (
     "gather", "scatter", "dot", "ragged_dot", "dot_algorithm", "channel_handle", "output_operand_alias",
-    "type_extensions",
+    "type_extensions", "axis_ref", "replica_group_mesh_axes",
 )  # fmt: skip
 _NO_ORIGIN = Origin()
 

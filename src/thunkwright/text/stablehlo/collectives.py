@@ -1,18 +1,22 @@
 """Rules for the ops that involve other devices or the host."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from thunkwright.ir import Instr, Shape, dtypes, ops
+from thunkwright.ir.builder import define
 from thunkwright.ir.groups import IdGroups
 from thunkwright.ir.ops.base import one_or_tuple
 from thunkwright.ir.ops.collectives import NO_CHANNEL
 from thunkwright.text.stablehlo.dense import Dense
 from thunkwright.text.stablehlo.lowering import Site, passed_in, quoted, rule
 from thunkwright.text.stablehlo.regions import inline_region, promoted, reducer_of
+from thunkwright.text.stablehlo.tree import Attributes, Symbol
 
 _TOKEN = Shape(dtypes.TOKEN)
-_WITH_GLOBAL_IDS = ("all_gather", "all_reduce", "reduce_scatter")
+_WITH_GLOBAL_IDS = ("all_gather", "all_reduce", "collective_reduce", "reduce_scatter")
+_SHARDINGS = re.compile(r"in_shardings=(?P<in>.*?)out_shardings=(?P<out>.*?)manual_axes=(?P<axes>\{[^}]*\})", re.DOTALL)
 _DIMENSIONS = {"all_gather": "all_gather_dim", "reduce_scatter": "scatter_dimension"}
 
 
@@ -23,9 +27,20 @@ def _channel(s: Site) -> int:
 
 def _groups(s: Site, name: str = "replica_groups") -> IdGroups:
     """Short groups are padded with -1."""
+    if isinstance(spanned := s.attributes.get(name), Attributes):
+        return _mesh_groups(s, spanned)
     dense = s.attributes.typed(name, Dense)
     devices, width = dense.integers(), max((1, *dense.shape.dims[-1:]))
     return IdGroups.of([d for d in devices[i : i + width] if d >= 0] for i in range(0, len(devices), width))
+
+
+def _mesh_groups(s: Site, spanned: Attributes) -> IdGroups:
+    mesh = s.body.lowering.program.meshes.get(spanned.typed("mesh", Symbol).name, "")
+    axes = spanned.listed("axes", Attributes)
+    is_plain = mesh.endswith("]>") and "device_ids" not in mesh and all(len(axis) == 1 for axis in axes)
+    s.require(is_plain, "needs whole axes of a mesh that is defined above, with no device_ids")
+    sizes, names = mesh[1:-1].replace('"', "'"), ",".join(f"'{axis.typed('name', str)}'" for axis in axes)
+    return IdGroups.of(IdGroups(f"mesh{sizes} {{{names}}}").ids)
 
 
 def _participants(s: Site) -> dict[str, Any]:
@@ -45,7 +60,28 @@ def collective_permute(s: Site) -> Instr:
     return s.add(op, *s.operands, shape=s.shape)
 
 
-@rule("all_gather", "collective_broadcast", operands=None, results=None)
+@rule("collective_broadcast", operands=None, results=None)
+def collective_broadcast(s: Site) -> Instr | list[Instr]:
+    """With `has_dynamic_root`, the last operand says from which place in its group each of the others comes."""
+    fields = _participants(s)
+    if not s.attributes.flag("has_dynamic_root"):
+        return s.add(ops.CollectiveBroadcast(**fields), *s.operands, shape=s.shape)
+    groups = fields.pop("replica_groups").ids
+    s.require(groups and s.operands and s.operands[-1].shape.dims == (len(s.shapes),), "needs groups, and their roots")
+    *arrays, roots = s.operands
+    results = []
+    for number, x in enumerate(arrays):
+        root, result = s.reshape(s.slice(roots, 0, number, number + 1), ()), s.full(x.shape, 0)
+        for place in range(max(map(len, groups))):
+            turned = IdGroups.of(group[place:] + group[:place] for group in groups)
+            is_root = s.add(ops.Compare("EQ"), root, s.constant(place, root.shape.dtype))
+            sent = s.add(ops.CollectiveBroadcast(replica_groups=turned, **fields), x)
+            result = s.add(ops.Select(), s.broadcast(is_root, x.shape.dims), sent, result)
+        results.append(result)
+    return results
+
+
+@rule("all_gather", operands=None, results=None)
 @rule("all_reduce", "reduce_scatter", operands=None, results=None, regions=1)
 def collective(s: Site) -> Instr:
     fields, operands = _participants(s), s.operands
@@ -55,6 +91,20 @@ def collective(s: Site) -> Instr:
         fields["to_apply"] = reducer_of(s, region, 1)[0]
         operands = [promoted(s, [x], region)[0] for x in operands]
     return s.add(ops.OPS[s.op.kind.replace("_", "-")](**fields), *operands, shape=s.shape)
+
+
+@rule("collective_reduce", operands=None, results=None, regions=1)
+def collective_reduce(s: Site) -> list[Instr]:
+    """An all-reduce, of which all but the first of each group get zeros."""
+    s.require(not s.attributes.flag("has_dynamic_root"), "with has_dynamic_root is not supported")
+    is_root = s.constant(True)
+    for number in s.add(ops.ReplicaId()), s.add(ops.PartitionId()):
+        pick_first = define("first", [number.shape] * 2, lambda b, first, other: first)
+        roots = s.add(ops.AllReduce(pick_first, **_participants(s)), number)
+        is_root = s.add(ops.And(), is_root, s.add(ops.Compare("EQ"), roots, number))
+    [region], reducer = s.op.regions, reducer_of(s, s.op.regions[0], 1)[0]
+    totals = [s.add(ops.AllReduce(reducer, **_participants(s)), *promoted(s, [x], region)) for x in s.operands]
+    return [s.add(ops.Select(), s.broadcast(is_root, x.shape.dims), x, s.full(x.shape, 0)) for x in totals]
 
 
 @rule("all_to_all", operands=None, results=None)
@@ -138,6 +188,17 @@ def sharded_region(s: Site) -> Instr | list[Instr]:
     body = s.body.nested("manual_computation")
     body.parameters(region.arguments)
     shards = s.add(ops.CustomCall("xla.sdy.GlobalToLocalShape", True), *s.operands, shape=one_or_tuple(local))
+    inward, outward = _sharding_attributes(s.attributes.typed("shardings", str, ""))
+    shards.attributes = inward
     results = s.add(ops.Call(body.finish(body.run(region))), *s.split(shards, local))
     local = [value.shape for value in region.returned]
-    return s.emit(ops.CustomCall("xla.sdy.LocalToGlobalShape", True), s.split(results, local))
+    return s.emit(ops.CustomCall("xla.sdy.LocalToGlobalShape", True), s.split(results, local), **outward)
+
+
+def _sharding_attributes(text: str) -> list[dict[str, str]]:
+    """For the two markers, as XLA spells them."""
+    if not (found := _SHARDINGS.search(text)):
+        return [{}, {}]
+    manual = "xla.sdy.manual_axes=" + quoted(f"#sdy<manual_axes{found['axes']}>")
+    listed = {side: quoted(f"#sdy.sharding_per_value<{found[side].strip()}>") for side in ("in", "out")}
+    return [{"frontend_attributes": f"{{{manual},xla.sdy.{side}_shardings={x}}}"} for side, x in listed.items()]

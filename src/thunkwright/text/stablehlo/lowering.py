@@ -240,6 +240,9 @@ def lower_program(program: Program) -> Module:
         name = identifier(program.attributes.typed("sym_name", str, entry.name))
         module = Module(name, lowering.functions[entry.name])
         module.attributes = _module_attributes(program.attributes, entry)
+        if "num_partitions" in module.attributes and program.meshes:
+            meshes = ", ".join(f"{name} = #sdy.mesh{axes}" for name, axes in program.meshes.items())
+            module.attributes["frontend_attributes"] = f"{{xla.sdy.meshes={quoted(f'{{{meshes}}}')}}}"
     except Error as error:
         error.location = error.location or program.start
         raise

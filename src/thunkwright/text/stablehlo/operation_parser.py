@@ -373,15 +373,17 @@ class OperationParser(AttributeParser):
         op.regions = [self._region()]
 
     def _sharding_op(self, op: Operation) -> None:
-        """Only operands and a body matter on one device, so the shardings are passed over."""
+        """The shardings of a body are kept as text, and the others passed over."""
         if self.at("<"):
             self.skip_brackets()
         has_body = self.at("(")
         op.operands = self.items("(", self._use) if has_body else [self._use()]
+        start = self.position
         while self.match(_KEYWORD) or self.at("<"):
             if self.at(("<", "[", "{")):
                 self.skip_brackets()
             else:
                 self.attribute()
         if has_body:
+            op.attributes["shardings"] = self.text[start : self.position]
             op.regions = [self._region(self.items("(", self._argument))]

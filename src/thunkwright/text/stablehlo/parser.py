@@ -123,9 +123,11 @@ class Parser(OperationParser):
             self._generic_head(Attributes())
             self._generic_tail(Attributes())
             return
-        self.symbol()
+        name = self.symbol()
         self.expect("=")
+        start = self.position
         self.skip_brackets()
+        self.parsed.meshes[name] = self.text[start : self.position].strip()
         if self.at("{"):
             self.skip_brackets()
 

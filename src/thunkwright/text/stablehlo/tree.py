@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Symbol(NamedTuple):
-    """A reference to a function."""
+    """A reference to a function or a mesh."""
 
     name: str
     location: Location
@@ -139,5 +139,6 @@ class Program:
     start: Location
     attributes: Attributes = field(default_factory=Attributes)
     functions: dict[str, Function] = field(default_factory=dict)
+    meshes: dict[str, str] = field(default_factory=dict)  # as written
     origins: dict[str, Origin] = field(default_factory=dict)
     resources: dict[str, Location] = field(default_factory=dict)  # the string of each `dense_resource`

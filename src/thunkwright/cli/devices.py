@@ -1,0 +1,58 @@
+"""Runs on the command line of a program for several devices, or of one that talks to the host."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import thunkwright as tw
+from thunkwright.cli import values
+from thunkwright.ir import Module, ops
+
+
+def own_rank(executable: tw.Executable) -> int | None:
+    """Under MPI, the one device that this process runs."""
+    rank = executable.devices > 1 and importlib.import_module("thunkwright.devices.mpi").world()
+    return rank.number if rank else None
+
+
+def run(executable: tw.Executable, arguments: dict[int, list[Any]]) -> dict[int, Any]:
+    """Arguments and results are keyed by the devices of this process."""
+    if len(arguments) == executable.devices > 1:
+        return dict(enumerate(executable.run_replicated(list(arguments.values()))))
+    return {device: executable(*given) for device, given in arguments.items()}
+
+
+def arguments(executable: tw.Executable, module: Module, paths: Sequence[str], seed: int) -> dict[int, list[Any]]:
+    """With `{}` in the name of a file, each device reads its own. Random ones differ, unless they are whole arrays."""
+    rank = own_rank(executable)
+    is_whole = executable.devices > 1 and importlib.import_module("thunkwright.expand.shards").mesh_size(module) > 1
+    return {
+        device: values.arguments(module, [p.replace("{}", str(device)) for p in paths], seed + device * (not is_whole))
+        for device in (range(executable.devices) if rank is None else [rank])
+    }
+
+
+def output_path(executable: tw.Executable, path: str) -> str:
+    rank = own_rank(executable)
+    return path if rank is None else str(Path(path).with_suffix(f".{rank}{Path(path).suffix}"))
+
+
+def serve_host(executable: tw.Executable, module: Module, seed: int, quiet: bool = False) -> tw.Executable:
+    """The host supplies random data, and prints what it is given."""
+    for instr in module.instructions():
+        op = instr.op
+        channel = op.channel_id if isinstance(op, ops.Transfer) else op.opcode
+
+        def supply(device: int, instr: Any = instr) -> Any:
+            return values.random_value(instr.shape.elements[0], seed + device)
+
+        def show(device: int, value: Any, name: str = instr.name) -> None:
+            if not quiet:
+                click.echo(values.describe(values.flatten(value), f"device {device}, {name}, array"), nl=False)
+
+        if isinstance(op, ops.Infeed | ops.Recv | ops.Outfeed | ops.Send):
+            executable.handlers[channel] = supply if isinstance(op, ops.Infeed | ops.Recv) else show
+    return executable

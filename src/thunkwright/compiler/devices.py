@@ -1,0 +1,98 @@
+"""Programs that involve several devices or the host. A backend compiles one device's program, and each runs it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunkwright.compiler.request import Request
+from thunkwright.devices import local, mpi
+from thunkwright.errors import ArgumentError, OptionError
+from thunkwright.expand.collectives import is_metadata_call
+from thunkwright.expand.shards import mesh_size
+from thunkwright.ir import Module, ops
+from thunkwright.ir.groups import DeviceGrid
+from thunkwright.options import Options
+from thunkwright.runtime.executable import Executable
+from thunkwright.target import find_target
+
+
+def settled(request: Request) -> Request:
+    """The request with the devices counted in its module, and the cores shared out among them."""
+    module, options = request.verified_module(), request.options
+    if DeviceGrid.of(module.attributes).devices == 1:
+        if (partitions := mesh_size(module)) > 1:
+            module.attributes["num_partitions"] = str(partitions)
+        elif options.devices:
+            module.attributes["replica_count"] = str(options.devices)
+    count = DeviceGrid.of(module.attributes).devices
+    if options.devices not in (None, count):
+        raise OptionError(f"the program is for {count} devices, not {options.devices}", remedy="leave out `devices`")
+    if options.threads is None and _needs_peers(module):
+        threads = max(1, find_target().threads // (mpi.ranks_on_this_machine() or count))
+        options = dataclasses.replace(options, threads=threads)
+    return Request(module, options)
+
+
+def _needs_peers(module: Module) -> bool:
+    """Whether a run of device 0 alone would leave something out."""
+    if DeviceGrid.of(module.attributes).devices == 1:
+        return False
+    return mesh_size(module) > 1 or any(_is_for_peers(x.op) for x in module.instructions())
+
+
+def _is_for_peers(op: ops.Op) -> bool:
+    if isinstance(op, ops.Transfer):
+        return not op.is_host_transfer
+    return _is_one_of(op, ops.Collective, ops.ReplicaId, ops.PartitionId)
+
+
+def _needs_python(op: ops.Op) -> bool:
+    return _is_one_of(op, ops.Transfer, ops.Infeed, ops.Outfeed, ops.RaggedAllToAll)
+
+
+def _is_one_of(op: ops.Op, *kinds: type[ops.Op]) -> bool:
+    plain = op.wrapped if isinstance(op, ops.Start) else op
+    return isinstance(plain, kinds) or is_metadata_call(plain)
+
+
+class OnDevices(Executable):
+    __slots__ = ("_runner",)
+
+    def __init__(self, one: Executable, request: Request) -> None:
+        assert isinstance(request.program, Module)
+        self._runner = runner = _Runner(one, request.program, request.options)
+        is_plain = not runner.needs_peers and not any(_needs_python(x.op) for x in request.program.instructions())
+        super().__init__(
+            one.__call__ if is_plain else runner.call, one._signature, one.temp_bytes, lambda: (one.module, one.thunks)
+        )
+        self.devices, self.handlers = runner.grid.devices, runner.handlers
+
+    def _run_each(self, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        return self._runner.run_each(arguments)
+
+
+class _Runner:
+    def __init__(self, one: Callable[..., Any], module: Module, options: Options) -> None:
+        self.grid = DeviceGrid.of(module.attributes)
+        self.handlers: dict[str | int, Callable[..., Any]] = {}
+        self._one, self._donated, self.needs_peers = one, options.donate, _needs_peers(module)
+        self._settings = self.grid, self.handlers, options.collective_timeout
+
+    def call(self, *arguments: Any) -> Any:
+        count = self.grid.devices
+        if not self.needs_peers:
+            return local.Cluster(DeviceGrid(), *self._settings[1:]).run_alone(self._one, arguments)
+        if rank := mpi.world():
+            return rank.run(self._one, arguments, *self._settings)
+        raise ArgumentError(
+            f"the program runs on {count} devices",
+            remedy=f"call run_replicated with {count} tuples of arguments, or start Python with mpiexec -n {count}",
+        )
+
+    def run_each(self, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        if self.grid.devices == 1:
+            return [self.call(*arguments[0])]
+        # Devices may have been given the same array, which none of them may then overwrite.
+        owned = [[copy.deepcopy(x) if n in self._donated else x for n, x in enumerate(given)] for given in arguments]
+        return local.Cluster(*self._settings).run(self._one, owned)
