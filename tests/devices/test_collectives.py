@@ -188,8 +188,9 @@ def test_an_annotation_reaches_the_start_and_the_done():
         'ROOT d = f32[4] all-reduce-done(s), frontend_attributes={_scheduling_group_id="7"}',
     )
     instrs = tw.compile(program(*lines, replicas=2)).module.entry.instructions
-    marked = [x.op.opcode for x in instrs if '"7"' in x.attributes.get("frontend_attributes", "")]
-    assert {"all-gather-start", "all-gather-done"} <= set(marked)
+    moving = [x for x in instrs if x.op.opcode.startswith("all-gather")]
+    assert moving
+    assert all('_scheduling_group_id="7"' in x.attributes["frontend_attributes"] for x in moving)
 
 
 def test_code_from_the_disk_cache(tmp_path, monkeypatch):
