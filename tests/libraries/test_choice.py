@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.handover import EACH_LIBRARY, MATRIX, check, contents, dense_layer, needs, program
+from support.handover import EACH_LIBRARY, MATRIX, check, contents, dense_layer, needs, program, recurrence
 
 import thunkwright as tw
 from thunkwright import libraries
@@ -93,7 +93,7 @@ def test_a_refusal_costs_no_result(chosen, monkeypatch, capsys):
 
     monkeypatch.setattr(installed, "_from_wheel", lambda name: "")
     assert contents(check(LAYER, libraries=chosen, report_libraries=True).module) == []
-    assert ("picky refused" if chosen == "auto" else "not picky: not this shape") in capsys.readouterr().err
+    assert ("picky not run" if chosen == "auto" else "not picky: not this shape") in capsys.readouterr().err
 
 
 def test_the_example_library(capsys, cache_folder):
@@ -109,10 +109,25 @@ def test_a_library_needs_a_clear_margin(share, winner, stopwatch, capsys):
     stopwatch.share = share
     executable = check(LAYER, report_libraries=True)
     assert bool(contents(executable.module)) == (winner == "onednn")
-    reason = f"dot(x, w): {winner}: with its neighbours, ours 1000 us, onednn {1000 * share:.0f} us"
+    setting = "with its neighbours" if winner == "onednn" else "alone"
+    reason = f"dot(x, w): {winner}: {setting}, ours 1000 us, onednn {1000 * share:.0f} us"
     assert reason in capsys.readouterr().err
-    [(ours, theirs)] = stopwatch.races
-    assert "maximum(" in str(ours.module) and "maximum(" in str(theirs.module)
+
+
+@needs("onednn")
+def test_a_library_must_also_win_with_the_neighbours_that_we_would_fuse(monkeypatch):
+    def race(programs, arguments):
+        return [1, 2 if all("maximum(" in str(x.module) for x in programs) else 0.5]
+
+    monkeypatch.setattr(choice, "race", race)
+    assert contents(check(LAYER).module) == []
+    assert contents(check(LAYER.replace("maximum(sum, zeros)", "add(sum, bias)")).module)
+
+
+@needs("onednn")
+def test_weights_that_a_loop_keeps_stay_with_our_kernels(stopwatch, capsys):
+    assert contents(tw.compile(recurrence(200), report_libraries=True).module) == []
+    assert "a loop keeps an operand" in capsys.readouterr().err
 
 
 @needs("onednn")
@@ -128,7 +143,7 @@ def test_a_choice_is_made_once(stopwatch, cache_folder):
     assert contents(tw.compile(LAYER.replace("bias", "offset")).module)
     handover._measurements.clear()  # as in another process
     assert contents(tw.compile(LAYER.replace("bias", "shift")).module)
-    assert len(stopwatch.races) == 1
+    assert len(stopwatch.races) == 2  # alone, and with its neighbours
 
 
 @needs("onednn")

@@ -18,6 +18,7 @@ from support.handover import (
     dense_layer,
     needs,
     program,
+    recurrence,
     whole_numbers,
 )
 
@@ -221,16 +222,7 @@ def test_padding_times_infinity_is_nan_and_subnormals_survive():
 
 @each_library
 def test_a_loop_with_donated_state(library):
-    state = "(s32[], f32[32,32], f32[32,32])"
-    parts = f"s = {state} parameter(0)  i = s32[] get-tuple-element(s), index=0"
-    before = f"""
-      more {{ {parts}  n = s32[] constant(5)  ROOT c = pred[] compare(i, n), direction=LT }}
-      step {{ {parts}  x = f32[32,32] get-tuple-element(s), index=1  w = f32[32,32] get-tuple-element(s), index=2
-        one = s32[] constant(1)  j = s32[] add(i, one)
-        d = f32[32,32] dot(x, w), {MATRIX}  y = f32[32,32] subtract(d, x)  ROOT t = {state} tuple(j, y, w) }}"""
-    lines = ["z = s32[] constant(0)", f"t = {state} tuple(z, x, w)"]
-    lines += [f"l = {state} while(t), condition=more, body=step", "r = f32[32,32] get-tuple-element(l), index=1"]
-    text = program({"x": "f32[32,32]", "w": "f32[32,32]"}, *lines, before=before)
+    text = recurrence(32)
     x, w = map(np.sign, whole_numbers(text))
     executable = tw.compile(text, libraries=library, donate=[0])
     assert custom_fusions(executable.module)

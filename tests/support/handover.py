@@ -37,6 +37,20 @@ def dense_layer(m=67, k=40, n=24):
     )
 
 
+def recurrence(n):
+    """Five steps of x = dot(x, w) - x."""
+    state = f"(s32[], f32[{n},{n}], f32[{n},{n}])"
+    parts = f"s = {state} parameter(0)  i = s32[] get-tuple-element(s), index=0"
+    before = f"""
+      more {{ {parts}  n = s32[] constant(5)  ROOT c = pred[] compare(i, n), direction=LT }}
+      step {{ {parts}  x = f32[{n},{n}] get-tuple-element(s), index=1  w = f32[{n},{n}] get-tuple-element(s), index=2
+        one = s32[] constant(1)  j = s32[] add(i, one)
+        d = f32[{n},{n}] dot(x, w), {MATRIX}  y = f32[{n},{n}] subtract(d, x)  ROOT t = {state} tuple(j, y, w) }}"""
+    lines = ["z = s32[] constant(0)", f"t = {state} tuple(z, x, w)"]
+    lines += [f"l = {state} while(t), condition=more, body=step", f"r = f32[{n},{n}] get-tuple-element(l), index=1"]
+    return program({"x": f"f32[{n},{n}]", "w": f"f32[{n},{n}]"}, *lines, before=before)
+
+
 def custom_fusions(module):
     return [x for x in module.instructions() if isinstance(x.op, ops.Fusion) and x.op.kind == "kCustom"]
 

@@ -1,5 +1,6 @@
 """Decides which groups go to a library: all that it takes when it is forced, and else those that it runs faster."""
 
+import math
 import statistics
 import sys
 import time
@@ -11,15 +12,17 @@ from thunkwright.errors import Error
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.libraries import catalogue, samples
 from thunkwright.libraries.base import Library, Refusal
-from thunkwright.libraries.rewriter import Group, outline, rewrite
+from thunkwright.libraries.rewriter import Group, rewrite
 from thunkwright.libraries.tiles import work
 from thunkwright.options import Options
 from thunkwright.target import Target
 
 MARGIN = 0.95  # a library must take less than this share of our time
 _LEAST_WORK = 1 << 22  # multiply-adds; with fewer, measuring costs more than thousands of calls could save
+_MOST_NEIGHBOURS = 48
 _MOST_BYTES = 1 << 30  # of a sample's arrays
 _ROUND_SECONDS = 0.002
+_FAR_BEHIND = 1.3  # a library that takes this many times as long gets no second round
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_SECONDS = 3, 15, 2.0
 
 Program = Callable[..., Any]
@@ -68,7 +71,7 @@ class _Chooser:
 
     def fastest(self, offered: Iterable[Group]) -> Group | None:
         groups = list(offered)
-        first, computation = groups[0], groups[0].root.parent
+        first = groups[0]
         if max(sum(map(work, group.members)) for group in groups) < _LEAST_WORK:
             self._report(first, "ours", "too small to measure")
             return None
@@ -80,33 +83,33 @@ class _Chooser:
             self._report(first, "ours", "no library loads")
             return None
 
-        if computation not in self._orders:
-            self._orders[computation] = {instr: place for place, instr in enumerate(computation.instructions)}
-        sample = samples.Sample(groups, self._orders[computation])
-        modules = [sample.build()[0]]
-        if sum(instr.shape.bytes for instr in modules[0].entry.instructions) > _MOST_BYTES:
-            self._report(first, "ours", "too large to measure")
-            return None
-        for group in groups:
-            module, twin = sample.build(group)
-            assert twin is not None
-            outline(twin)
-            modules.append(module)
-        names = [group.library.name for group in groups]
-        times = self._bench.remember(list(map(str, modules)), names, lambda: self._measure(modules))
-
-        ours, *theirs = times
-        measured = [(group, seconds) for group, seconds in zip(groups, theirs, strict=True) if seconds and ours]
-        best = min(measured, key=lambda pair: pair[1], default=None)
-        chosen = best[0] if best and best[1] < MARGIN * ours and self._is_taken(best[0]) else None
-        figures = [
-            f"{n} {f'{t * 1e6:.0f} us' if t else 'refused'}" for n, t in zip(["ours", *names], times, strict=True)
-        ]
-        self._report(first, chosen.library.name if chosen else "ours", f"with its neighbours, {', '.join(figures)}")
+        # Alone is quick to compile and shared by equal shapes, and most groups lose there already.
+        for setting, most_neighbours in ("alone", 0), ("with its neighbours", _MOST_NEIGHBOURS):
+            ours, *theirs = times = self._times(groups, most_neighbours)
+            names = ["ours", *(group.library.name for group in groups)]
+            figures = (f"{n} {f'{t * 1e6:.0f} us' if t else 'not run'}" for n, t in zip(names, times, strict=True))
+            reason = ", ".join([setting, *figures])
+            wins = {group: t for group, t in zip(groups, theirs, strict=True) if t and ours and t < MARGIN * ours}
+            if not (groups := list(wins)):
+                break
+        chosen = next(filter(self._is_taken, sorted(wins, key=wins.__getitem__)), None)
+        self._report(first, chosen.library.name if chosen else "ours", reason)
         return chosen
 
+    def _times(self, groups: list[Group], most_neighbours: int) -> list[float | None]:
+        """The seconds that a sample takes with our kernels, then with each group's library. None if it cannot run."""
+        computation = groups[0].root.parent
+        if computation not in self._orders:
+            self._orders[computation] = {instr: place for place, instr in enumerate(computation.instructions)}
+        sample = samples.Sample(groups, self._orders[computation], most_neighbours)
+        modules = [sample.build(group) for group in (None, *groups)]
+        names = [group.library.name for group in groups]
+        times: list[float | None] = self._bench.remember(list(map(str, modules)), names, lambda: self._measure(modules))
+        return times
+
     def _measure(self, modules: Sequence[Module]) -> list[float | None]:
-        """The seconds that each takes, ours first. None for one that cannot be compiled."""
+        if sum(instr.shape.bytes for instr in modules[0].entry.instructions) > _MOST_BYTES:
+            return [None] * len(modules)
         arguments, programs = samples.arguments(modules[0]), {}
         for number, module in enumerate(modules):
             try:
@@ -139,8 +142,10 @@ def race(programs: Sequence[Program], arguments: Sequence[Any]) -> list[float]:
     while True:
         rounds.append([_best_time(program, arguments) for program in programs])
         best = [min(times) for times in zip(*rounds, strict=True)]
-        hopeless = min(best[1:], default=best[0]) >= best[0]
-        finished = hopeless or len(rounds) == _MOST_ROUNDS or time.perf_counter() > deadline
+        share = min(best[1:], default=math.inf) / best[0]
+        if share > _FAR_BEHIND:
+            return best
+        finished = share >= 1 or len(rounds) == _MOST_ROUNDS or time.perf_counter() > deadline
         if finished and len(rounds) >= _FEWEST_ROUNDS:
             break
     ratios = [[times[number] / times[0] for times in rounds] for number in range(len(programs))]

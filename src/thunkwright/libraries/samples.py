@@ -5,10 +5,9 @@ from collections import deque
 import numpy as np
 
 from thunkwright.ir import Builder, Computation, Instr, Module, ops
-from thunkwright.libraries.rewriter import Group
+from thunkwright.libraries.rewriter import Group, outline
 from thunkwright.runtime.arguments import Array
 
-_MOST_NEIGHBOURS = 48
 _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
 _PRODUCTS = (ops.Dot, ops.Convolution)
 _FUSIBLE = (
@@ -17,11 +16,11 @@ _FUSIBLE = (
 )  # fmt: skip
 
 
-def _neighbourhood(members: dict[Instr, None]) -> dict[Instr, None]:
+def _neighbourhood(members: dict[Instr, None], most: int) -> dict[Instr, None]:
     """What our own fusion could have joined to `members`: producers and consumers, as far as the next product."""
     found = dict(members)
     queue = deque((instr, above) for above in (True, False) for instr in members)
-    while queue and len(found) < len(members) + _MOST_NEIGHBOURS:
+    while queue and len(found) < len(members) + most:
         instr, above = queue.popleft()
         for other in instr.operands if above else instr.users:
             if other not in found and isinstance(other.op, _FUSIBLE) and other.shape.is_array:
@@ -41,12 +40,12 @@ def _neighbourhood(members: dict[Instr, None]) -> dict[Instr, None]:
 class Sample:
     """It has no names or metadata, so the samples of a model's equal layers print alike."""
 
-    def __init__(self, groups: list[Group], order: dict[Instr, int]) -> None:
+    def __init__(self, groups: list[Group], order: dict[Instr, int], most_neighbours: int) -> None:
         members = {instr: None for group in groups for instr in group.members}
-        self._instrs = sorted(_neighbourhood(members), key=order.__getitem__)
+        self._instrs = sorted(_neighbourhood(members, most_neighbours), key=order.__getitem__)
 
-    def build(self, group: Group | None = None) -> tuple[Module, Group | None]:
-        """A new module, and the copy of `group` in it."""
+    def build(self, group: Group | None) -> Module:
+        """A new module, in which `group` is a fusion."""
         b, copies = Builder(Computation("sample")), dict[Instr, Instr]()
         for instr in self._instrs:
             for x in instr.operands:
@@ -57,10 +56,10 @@ class Sample:
         inside = set(self._instrs)
         results = [x for x in self._instrs if x is x.parent.root or not x.users or not inside.issuperset(x.users)]
         b.computation.root = b.pack(copies[x] for x in results if not _is_free_elsewhere(x, inside))
-        twin = group and Group(
-            group.library, copies[group.starter], copies[group.root], dict.fromkeys(copies[x] for x in group.members)
-        )
-        return Module("sample", b.computation), twin
+        if group:
+            members = dict.fromkeys(copies[x] for x in group.members)
+            outline(Group(group.library, copies[group.starter], copies[group.root], members))
+        return Module("sample", b.computation)
 
 
 def _is_free_elsewhere(instr: Instr, inside: set[Instr]) -> bool:
