@@ -19,12 +19,14 @@ def main() -> int:
     parser.add_argument("--mutants", type=int, help="how many damaged texts (default: a quarter of --count)")
     parser.add_argument("--cpu", default="host", help="such as x86-64-v3")
     parser.add_argument("--guard-pages", action="store_true", help="make a stray access fault")
+    parser.add_argument("--arbitrary-plans", action="store_true", help="fuse, tile and unroll by chance")
     parser.add_argument("--xla", action="store_true", help="keep to what XLA computes exactly, and compare with it")
     parser.add_argument("--skip", action="append", default=[], choices=["passes", "native"])
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="where shrunk failures go")
     args = parser.parse_args()
     os.environ.update(THUNKWRIGHT_CACHE="off", OPENBLAS_NUM_THREADS="1")
-    settings = Settings("passes" not in args.skip, "native" not in args.skip, args.xla, args.cpu, args.guard_pages)
+    stages = "passes" not in args.skip, "native" not in args.skip, args.xla
+    settings = Settings(*stages, args.cpu, args.guard_pages, args.arbitrary_plans)
     mutants = range(args.seed, args.seed + (args.count // 4 if args.mutants is None else args.mutants))
 
     start = time.monotonic()

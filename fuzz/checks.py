@@ -11,6 +11,7 @@ import numpy as np
 
 import thunkwright as tw
 from fuzz.cases import Case, Tolerance, difference
+from fuzz.plans import arbitrary_plans
 from thunkwright import expand, interpreter
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module, verify
@@ -25,6 +26,7 @@ class Settings:
     xla: bool = False
     cpu: str = "host"
     guard_pages: bool = False
+    arbitrary_plans: bool = False
 
 
 class Failure(NamedTuple):
@@ -104,7 +106,8 @@ def _unrolled(step: object) -> list[object]:
 
 def _check_native(case: Case, module: Module, settings: Settings, compare: Callable[..., None]) -> None:
     options = {"cpu": settings.cpu, "guard_pages": settings.guard_pages, "donate": case.donate}
-    executable = tw.compile(module, backend="cpu", **options)
+    with arbitrary_plans(len(case.text)) if settings.arbitrary_plans else contextlib.nullcontext():
+        executable = tw.compile(module, backend="cpu", **options)
     runs = []
     for _ in range(1 if case.stateful else 2):
         arguments = [x.copy() for x in case.arguments]

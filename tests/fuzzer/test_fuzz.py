@@ -19,6 +19,7 @@ from thunkwright.ir import ops
     [
         (range(100), range(400), Settings()),
         (range(100, 160), (), Settings(passes=False, guard_pages=True)),
+        (range(200, 280), (), Settings(passes=False, guard_pages=True, arbitrary_plans=True)),
         (range(160, 190), (), Settings(passes=False, native=False, xla=True)),
     ],
     ids=["native", "guard-pages", "xla"],
