@@ -10,11 +10,16 @@ from thunkwright.ir import Module, ops, verify
 from thunkwright.options import Options
 
 _DEVICE_CALLS = ("CollectiveMetadata", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
-_SIGNS_OF_DEVICES = (
-    r"replica_count\s*=", r"num_(?:replicas|partitions)\"?\s*=\s*+(?!1\b)", "infeed", "outfeed", r"send[-(\" ]",
-    r"recv[-(\" ]", "ragged-all",
-    "CollectiveMetadata", r"xla\.sdy\.(?:Global|Local)To",
-)  # fmt: skip
+# A word to look for, which is much quicker than a pattern, and then the pattern that confirms it.
+_SIGNS_OF_DEVICES = {
+    "replica_count": "",
+    "num_replicas": r'num_replicas"?\s*=\s*+(?!1\b)',
+    "num_partitions": r'num_partitions"?\s*=\s*+(?!1\b)',
+    "feed": "(?:in|out)feed",
+    "send": r'send[-(" ]',
+    "recv": r'recv[-(" ]',
+    "ragged-all-to-all": "",
+} | dict.fromkeys(_DEVICE_CALLS, "")
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,9 @@ class Request:
         if self.options.devices not in (None, 1):
             return True
         if isinstance(self.program, str):
-            return any(re.search(sign, self.program) for sign in _SIGNS_OF_DEVICES)
+            return any(
+                word in self.program and re.search(sign, self.program) for word, sign in _SIGNS_OF_DEVICES.items()
+            )
         if any(self.program.attributes.get(count, "1") != "1" for count in ("replica_count", "num_partitions")):
             return True
         return any(

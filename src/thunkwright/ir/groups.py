@@ -15,11 +15,11 @@ MOST_DEVICES = 1 << 20
 
 _NUMBERS = r"\d{1,9}(?:,\d{1,9})*"
 _IOTA = rf"\[({_NUMBERS})\](?:T\(({_NUMBERS})\))?"
-_LISTED = re.compile(rf"\{{(?:\{{(?:{_NUMBERS})?\}},?)*\}}")
-_COUNTED = re.compile(rf"\[(\d{{1,9}}),(\d{{1,9}})\]<={_IOTA}")
-_MESH = re.compile(rf"mesh\[(.*?)\](?:,?device_ids=\((?:{_IOTA}|({_NUMBERS}))\))?\{{(.*)\}}")
-_MESH_AXIS = re.compile(r"'([^']*)'=(\d{1,9})")
-_GROUP_AXIS = re.compile(r"'([^']*)'(?::\((\d{1,9})\)(\d{1,9}))?")
+_LISTED = rf"\{{(?:\{{(?:{_NUMBERS})?\}},?)*\}}"
+_COUNTED = rf"\[(\d{{1,9}}),(\d{{1,9}})\]<={_IOTA}"
+_MESH = rf"mesh\[(.*?)\](?:,?device_ids=\((?:{_IOTA}|({_NUMBERS}))\))?\{{(.*)\}}"
+_MESH_AXIS = r"'([^']*)'=(\d{1,9})"
+_GROUP_AXIS = r"'([^']*)'(?::\((\d{1,9})\)(\d{1,9}))?"
 
 
 class DeviceGrid(NamedTuple):
@@ -71,11 +71,11 @@ class IdGroups(NamedTuple):
 
 @functools.lru_cache(256)
 def _decode(text: str) -> Groups:
-    if _LISTED.fullmatch(text):
+    if re.fullmatch(_LISTED, text):
         return tuple(tuple(_integers(group)) for group in re.findall(r"\{([\d,]*)\}", text[1:-1]))
-    if found := _COUNTED.fullmatch(text):
+    if found := re.fullmatch(_COUNTED, text):
         table = _iota(_integers(found[3]), _integers(found[4])).reshape(int(found[1]), int(found[2]))
-    elif found := _MESH.fullmatch(text):
+    elif found := re.fullmatch(_MESH, text):
         table = _mesh_groups(*found.groups())
     else:
         raise ValueError(text)
@@ -94,11 +94,11 @@ def _iota(dims: list[int], order: list[int]) -> np.ndarray:
 
 def _mesh_groups(mesh: str, iota: str | None, order: str | None, listed: str | None, chosen: str) -> np.ndarray:
     """A group spans the chosen axes. `'x':(m)n` is the part of axis x of size n that follows a part of size m."""
-    sizes = {name: int(size) for name, size in _MESH_AXIS.findall(mesh)}
+    sizes = {name: int(size) for name, size in re.findall(_MESH_AXIS, mesh)}
     ids = np.array(_integers(listed)) if listed else _iota(_integers(iota) or list(sizes.values()), _integers(order))
     spans = [
         (name, int(before or 1), int(before or 1) * int(size or sizes[name]))
-        for name, before, size in _GROUP_AXIS.findall(chosen)
+        for name, before, size in re.findall(_GROUP_AXIS, chosen)
     ]
     parts = []
     for name, size in sizes.items():
