@@ -68,7 +68,8 @@ class Scope(Builder):
 
     def add(self, op: ops.Op, *operands: Instr, shape: Shape | None = None, name: str = "") -> Instr:
         shape = shape or op.infer([x.shape for x in operands], None)
-        if shape.size > max(4 * self.draft.room, 4096):
+        exists = isinstance(op, ops.Parameter | ops.GetTupleElement)  # refusing one would leave a step half done
+        if shape.size > max(4 * self.draft.room, 4096) and not exists:
             raise Unfit
         instr = super().add(op, *operands, shape=shape, name=name)
         if type(op) in _MOVES and all(x in self.bounds for x in operands[: _MOVES[type(op)]]):

@@ -152,3 +152,11 @@ def test_code_for_arm_uses_its_vectors():
 
 def test_a_running_sum_of_small_reductions(check):
     check(lambda x: lax.cumsum(x.sum(1), reverse=True), whole_numbers(7, 12, dtype=np.int64))
+
+
+@pytest.mark.parametrize("left", [np.int8, np.uint8])
+@pytest.mark.parametrize("spec", ["bmk,bkn->bmn", "bkm,nk->bmn"])
+def test_byte_dots_over_their_whole_range(check, left, spec):
+    extents, draw = {"b": 2, "m": 37, "k": 260, "n": 70}, np.random.default_rng(0)
+    a, b = (draw.integers(-128, 128, [extents[letter] for letter in side]) for side in spec[:-5].split(","))
+    check(functools.partial(jnp.einsum, spec, preferred_element_type=np.int32), a.astype(left), b.astype(np.int8))

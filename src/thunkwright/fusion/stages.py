@@ -229,7 +229,7 @@ class StageFinder:
         stage.members[instr] = None
         op, shape = instr.op, instr.shape
         if not isinstance(op, costs.VIEWS):
-            width = max(instr.operands[0].shape.dtype.size / 4, 1)
+            width = max(instr.operands[0].shape.dtype.size / 4, 0.25 if stage.kind == "matmul" else 1)
             stage.cycles += costs.vector_cost(instr) * width * max(count / self._lanes, 0.5)
         if isinstance(op, ops.Elementwise):
             for operand in instr.operands:

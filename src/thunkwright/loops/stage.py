@@ -163,10 +163,14 @@ class StageLowering:
         if column not in right.variables:
             left, right, layout = right, left, None
         group, width = storage.group_size(layout), storage.panel_width(layout)
-        typed = result.dtype is fold.dtype and left.dtype is right.dtype and left.dtype.size * group == fold.dtype.size
+        typed = (
+            result.dtype is fold.dtype
+            and left.dtype.size == right.dtype.size
+            and left.dtype.size * group == fold.dtype.size
+        )
         lies = width is not None or (right.offset.is_linear and right.offset.stride(column) == 1)
         strided = left.offset.is_linear and not left.offset.stride(column) and result.offset.stride(column) == 1
-        grouped = left.dtype is fold.dtype if group == 1 else left.offset.stride(fold.loops[-1]) == 1
+        grouped = left.dtype is right.dtype is fold.dtype if group == 1 else left.offset.stride(fold.loops[-1]) == 1
         if not (typed and lies and strided and grouped):
             return None
         batch = tuple(var for var in outer if var in right.variables)

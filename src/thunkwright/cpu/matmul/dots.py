@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from thunkwright.cpu.matmul import microkernel
 from thunkwright.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile
 from thunkwright.ir import DType, Instr, ops
+from thunkwright.ir.dtypes import S8, S32, U8
 from thunkwright.loops.views import strides
 
 
@@ -48,11 +50,16 @@ def _cycles(operands: Operands, op: ops.Dot, left: Instr, right: Instr, transpos
 
 def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: DType) -> Instr:
     b, dims, left_steps = operands.b, op.infer([left.shape, right.shape], None).dims, strides(left)
-    pairs = sorted(
-        zip(op.lhs_contracting_dims, op.rhs_contracting_dims, strict=True), key=lambda p: left_steps[p[0]] == 1
+    pairs = zip(op.lhs_contracting_dims, op.rhs_contracting_dims, strict=True)
+    summed, right_summed = (
+        tuple(side) for side in zip(*sorted(pairs, key=lambda p: left_steps[p[0]] == 1), strict=True)
     )
-    summed, right_summed = (tuple(side) for side in zip(*pairs, strict=True))
-    dtype = operands.dtype(left, right, total, pairs_up=left.shape.dims[summed[-1]] % 2 == 0)
+    dtype = right_dtype = operands.dtype(left, right, total, pairs_up=left.shape.dims[summed[-1]] % 2 == 0)
+    in_fours = left.shape.dims[summed[-1]] % 4 == 0 and total is S32 and microkernel.sums_four_bytes(operands.target)
+    if in_fours and right.shape.dtype is S8 and left.shape.dtype is U8:
+        dtype, right_dtype = U8, S8
+    elif in_fours and right.shape.dtype is left.shape.dtype is S8:
+        return _with_left_unsigned(operands, op, left, right)
     left_batch, free = op.lhs_batch_dims, op.lhs_free(left.shape.rank)
     rows = _size(left, free)
     if dtype is not total and left_steps[summed[-1]] != 1:
@@ -66,7 +73,20 @@ def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: 
         right = b.reshape(right, [*right.shape.dims[: -1 - len(others)], columns])
     else:
         right = b.transpose(right, [*op.rhs_batch_dims, *others, *right_summed, last])
-    right = operands.packed(b.convert(right, dtype), len(summed), rows, total)
+    right = operands.packed(b.convert(right, right_dtype), len(summed), rows, total)
     depth = tuple(range(right.shape.rank)[-1 - len(summed) : -1])
     product = ops.Dot(summed, depth, left_batch, tuple(range(len(left_batch))))
     return b.reshape(operands.matmul(product, b.convert(left, dtype), right, total), dims)
+
+
+def _with_left_unsigned(operands: Operands, op: ops.Dot, left: Instr, right: Instr) -> Instr:
+    """left . right = (left + 128) . right - 128 * sum(right), exactly, since integers wrap."""
+    b = operands.b
+    raised = b.add(ops.Xor(), b.convert(left, U8), b.full(left.shape.with_dtype(U8), 128))
+    product = _product(operands, op, raised, right, S32)
+    free = op.rhs_free(right.shape.rank)
+    ordered = b.transpose(b.convert(right, S32), op.rhs_batch_dims + free + op.rhs_contracting_dims)
+    sums = b.reduce(ordered, ops.Add(), 0, range(len(op.rhs_batch_dims + free), right.shape.rank))
+    excess = b.add(ops.Multiply(), sums, b.full(sums.shape, 128))
+    places = [*range(len(op.rhs_batch_dims)), *range(product.shape.rank - len(free), product.shape.rank)]
+    return b.add(ops.Subtract(), product, b.broadcast(excess, product.shape.dims, places))

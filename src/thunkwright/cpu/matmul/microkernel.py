@@ -22,6 +22,11 @@ def paired_type(operand: DType, total: DType, target: Target) -> DType | None:
     return S16 if fits and total is S32 and "avx2" in target.features else None
 
 
+def sums_four_bytes(target: Target) -> bool:
+    """Whether one instruction multiplies four u8 on the left by four s8 on the right, and sums them."""
+    return "avx512vnni" in target.features
+
+
 def panel_width(columns: int, total: DType, target: Target) -> int:
     lanes = target.vector_bytes // total.size
     return min(-(-columns // lanes) * lanes, target.panel_bytes // total.size)
@@ -64,7 +69,7 @@ def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int, 
     segments, run, left_step, right_step, accumulate, ahead, ahead_step = fn.parameters[5:]
     lanes = fn.target.vector_bytes // total.size
     starts = range(0, columns, lanes)
-    word = total if operand is total else S32  # a pair moves as one word
+    word = total if operand is total else S32  # the steps that one instruction sums move as one word
 
     def mask(start: int) -> Value | None:
         return fn.vector(PRED, [start + k < columns for k in range(lanes)]) if columns - start < lanes else None
@@ -110,6 +115,8 @@ def _multiply_add(operand: DType, a: Value, b: Value, total: Value) -> Value:
         x, y = (fn.pure(BF16, 2 * lanes, f"bitcast {v} to {pairs}", v) for v in (a, b))
         fn.declare(name, f"declare {floats} @{name}({floats}, {pairs}, {pairs})")
         return fn.effect(F32, lanes, f"call {floats} @{name}({total}, {pairs} {x.ref}, {pairs} {y.ref})")
+    if operand is U8:
+        return fn.call("llvm.x86.avx512.vpdpbusd.512", S32, total, a.bitcast(U8), b.bitcast(U8), lanes=lanes)
     halves = a.bitcast(S16), b.bitcast(S16)
     if lanes == 16 and "avx512vnni" in fn.target.features:
         return fn.call("llvm.x86.avx512.vpdpwssd.512", S32, total, *halves, lanes=lanes)
