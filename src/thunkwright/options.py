@@ -41,6 +41,7 @@ class Options:
 
     latency_hiding: bool = True  # overlap collectives with compute, and keep annotated groups together
     annotation_gaps: Literal["error", "fill", "dissolve"] = "error"
+    link_latency: int = 50  # microseconds that a small collective takes
     combine_bytes: int = 32 << 10  # the largest collective that small ones are combined into
     overlap_limit: int = 8  # how many collectives may be in flight at once
     resource_limits: tuple[str, ...] = ()  # the same for one kind: each KIND:N, as in all-reduce:1
@@ -71,7 +72,7 @@ class Options:
             object.__setattr__(self, name, _checked(name, kind, getattr(self, name)))
         if self.threads is not None and self.threads < 1:
             raise OptionError(f"threads is {self.threads}", remedy="give 1 or more, or None for every core")
-        for name, least in ("overlap_limit", 1), ("combine_bytes", 0), ("memory_limit", 0):
+        for name, least in ("overlap_limit", 1), ("link_latency", 1), ("combine_bytes", 0), ("memory_limit", 0):
             if (value := getattr(self, name)) is not None and not least <= value < 2**62:
                 raise OptionError(f"{name} is {value}", remedy=f"give {least} or more, and less than 2**62")
         if self.devices is not None and self.devices < 1:

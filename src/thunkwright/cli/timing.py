@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from thunkwright.errors import Error
+from thunkwright.ir import Module
+from thunkwright.scheduling import predicted_waits
 
 # Compiled first, so that no side's start-up counts as compile time.
 WARM_UP = "HloModule warm_up\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] add(x, x)\n}"
 _ROUNDS = 5
+_CALLS_IN_STEP = 5
 
 
 class Contender(NamedTuple):
@@ -27,14 +30,17 @@ def load_xla() -> Callable[..., Contender]:
     return contender
 
 
-def race(contenders: Sequence[Contender], seconds: float) -> str:
-    """A table of median times. The sides take turns, so that a busy moment of the machine falls on each."""
+def race(contenders: Sequence[Contender], seconds: float, in_step: bool = False) -> str:
+    """A table of median times. The sides take turns, so that a busy moment of the machine falls on each.
+
+    Ranks that are `in_step` have to make the same calls, so they go by a count and not by the clock.
+    """
     samples: list[list[float]] = [[] for _ in contenders]
     for contender in contenders:
         contender.call()
     for _ in range(_ROUNDS):
         for contender, times in zip(contenders, samples, strict=True):
-            times.append(_median_call(contender.call, seconds / _ROUNDS))
+            times.append(_median_call(contender.call, *((0, _CALLS_IN_STEP) if in_step else (seconds / _ROUNDS, 1))))
     runs = list(map(statistics.median, samples))
     lines = [f"{'':12}{'compile':>12}{'run':>12}{'scratch bytes':>16}"]
     for contender, run in zip(contenders, runs, strict=True):
@@ -46,10 +52,20 @@ def race(contenders: Sequence[Contender], seconds: float) -> str:
     return "\n".join(lines)
 
 
-def _median_call(call: Callable[[], Any], seconds: float) -> float:
+def prediction(module: Module) -> str:
+    """A line on what the latency-hiding scheduler expects, if it ran."""
+    waits = predicted_waits(module)
+    return (
+        "\nexposed communication, predicted: {} before scheduling, {} after".format(*map(_duration, waits))
+        if waits
+        else ""
+    )
+
+
+def _median_call(call: Callable[[], Any], seconds: float, least_calls: int) -> float:
     times: list[float] = []
     end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or not times:
+    while (start := time.perf_counter()) < end or len(times) < least_calls:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)

@@ -53,6 +53,8 @@ def program_key(program: Module | str, options: Options, target: Target) -> str 
     runs_users_code = options.passes or options.thunk_passes or (passes and passes.simplify.has_users_rules)
     if cache.folder() is None or options.dump_to or options.report_libraries or runs_users_code:
         return None
+    if options.latency_profile:  # the file may have changed
+        return None
     if any(name in installed.registered for name in installed.candidates(options)):
         return None
     parts = ["text", program] if isinstance(program, str) else ["module", *_describe(program)]

@@ -1,9 +1,11 @@
 """The stages of the `cpu` backend, from a module to thunks, and the text of each."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from thunkwright import expand
 from thunkwright.codegen.function import module_text
+from thunkwright.codegen.kernel import Kernel
 from thunkwright.compiler.handover import dot_library_rewriter
 from thunkwright.compiler.progress import Progress
 from thunkwright.cpu import backend
@@ -11,6 +13,7 @@ from thunkwright.ir import Module
 from thunkwright.native import jit
 from thunkwright.options import Options
 from thunkwright.passes import Pipeline, standard
+from thunkwright.scheduling import Overlap, overlap_passes
 from thunkwright.target import Target
 from thunkwright.thunks import passes as thunk_passes
 from thunkwright.thunks.tree import Launch, Program
@@ -18,14 +21,33 @@ from thunkwright.thunks.tree import Launch, Program
 
 def lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
     """Run every pass on `module`, in place, and emit its thunks."""
-    passes = [*expand.for_native(options), *standard.optimisations(options)]
-    passes += backend.passes(target, options, [dot_library_rewriter])
+    overlap = overlap_passes(module, options, lambda scheduled: _temp_bytes(scheduled, options, target))
+    if overlap.spending_memory and options.memory_limit is not None:
+        _pipeline(options, target, overlap).run(trial := module.clone(), dataclasses.replace(options, dump_to=""))
+        if _temp_bytes(trial, options, target) > options.memory_limit:
+            overlap = overlap.frugal()
     progress.follow_passes(module)
-    Pipeline("cpu", passes).run(module, options)
+    _pipeline(options, target, overlap).run(module, options)
     progress.show("emitting thunks")
     program = backend.emit(module, target, options)
     thunk_passes.standard(options)(program, thunk_passes.Context(options, target, module))
     return program
+
+
+def _pipeline(options: Options, target: Target, overlap: Overlap) -> Pipeline:
+    passes = [*overlap.first, *expand.for_native(options), *standard.optimisations(options)]
+    return Pipeline("cpu", passes + backend.passes(target, options, [dot_library_rewriter], overlap))
+
+
+def _kernels(program: Program) -> list[Kernel]:
+    return list(dict.fromkeys(thunk.kernel for thunk in program.root.walk() if isinstance(thunk, Launch)))
+
+
+def _temp_bytes(module: Module, options: Options, target: Target) -> int:
+    """What an executable of the scheduled module would report."""
+    program = backend.emit(module, target, options)
+    local = max((kernel.define(kernel.name, target).local_bytes for kernel in _kernels(program)), default=0)
+    return sum(block.size for block in program.allocations if block.kind == "temp") + target.threads * local
 
 
 def stage_text(module: Module, program: Program, target: Target, stage: str) -> str:
@@ -37,8 +59,7 @@ def stage_text(module: Module, program: Program, target: Target, stage: str) -> 
         return "\n".join(_buffer_lines(program))
     if stage == "thunks":
         return str(program.root)
-    kernels = dict.fromkeys(thunk.kernel for thunk in program.root.walk() if isinstance(thunk, Launch))
-    functions = [function for function, _ in jit.with_routines(jit.KernelSet(list(kernels), target).define())]
+    functions = [function for function, _ in jit.with_routines(jit.KernelSet(_kernels(program), target).define())]
     text = module_text(functions) if functions else f'target triple = "{target.triple}"\n'
     return text if stage == "llvm" else jit.compile_object(text, target, assembly=True).decode()
 

@@ -22,6 +22,10 @@ class Overlap(NamedTuple):
     fence: Sequence[PassLike] = ()  # before each pass that joins instructions
     unfence: Sequence[PassLike] = ()  # and after it
     last: Sequence[PassLike] = ()  # on the scheduled module
+    spending_memory: Sequence[PassLike] = ()  # those of the above that may raise the peak for good
+
+    def frugal(self) -> "Overlap":
+        return Overlap(*([each for each in passes if each not in self.spending_memory] for passes in self))
 
     def fenced(self, *passes: PassLike) -> list[PassLike]:
         return [*self.fence, *passes, *self.unfence] if passes else []
@@ -37,6 +41,14 @@ def overlap_passes(module: Module, options: Options, scratch_bytes: Callable[[Mo
         return NO_OVERLAP
     pipeline = importlib.import_module(f"{__name__}.pipeline")  # which also registers the passes by name
     return pipeline.passes(options, scratch_bytes) if wanted else NO_OVERLAP
+
+
+def predicted_waits(module: Module) -> tuple[float, float] | None:
+    """The exposed communication, in seconds, before and after a compiled module was scheduled. None if it was not."""
+    for record in reversed(module.pass_records):
+        if "exposed_ns_after" in record.metrics:
+            return record.metrics["exposed_ns_before"] * 1e-9, record.metrics["exposed_ns_after"] * 1e-9
+    return None
 
 
 def _communicates_or_is_annotated(module: Module) -> bool:

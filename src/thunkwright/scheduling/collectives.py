@@ -10,12 +10,13 @@ from collections.abc import Hashable, Sequence
 
 from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
+from thunkwright.ir.groups import DeviceGrid
 from thunkwright.ir.ops.collectives import NO_CHANNEL, make_asynchronous
 from thunkwright.passes import Context, register
-from thunkwright.scheduling.costs import LATENCY, estimate
+from thunkwright.scheduling.costs import estimate
 from thunkwright.scheduling.units import Needs, Unit, contiguous, group_ids, in_order, with_chain
 
-_COMBINABLE = (ops.AllReduce, ops.AllGather, ops.ReduceScatter, ops.CollectivePermute, ops.CollectiveBroadcast)
+_IN_PIECES = (ops.AllGather, ops.ReduceScatter, ops.AllToAll)
 _MOST_COMBINED = 32
 _COMMUTE = (ops.Collective, ops.ReplicaId, ops.PartitionId)  # side effects that may pass each other
 
@@ -39,24 +40,24 @@ def _units(computation: Computation) -> tuple[Needs, list[Unit]]:
     return needs, contiguous(needs, group_ids(order))
 
 
-def _timed_units(computation: Computation) -> list[tuple[float, Unit]]:
+def _timed_units(computation: Computation, latency: float) -> list[tuple[float, Unit]]:
     """When each unit could begin, were everything independent to run at once. Earliest first."""
     needs, units = _units(computation)
     ends: dict[Instr, float] = {}
     timed = []
     for unit in units:
         begin = max([ends.get(before, 0) for instr in unit for before in needs[instr]], default=0)
-        ends |= dict.fromkeys(unit, begin + sum(map(estimate, unit)))
+        ends |= dict.fromkeys(unit, begin + sum(estimate(instr, latency) for instr in unit))
         timed.append((begin, unit))
     return sorted(timed, key=lambda pair: pair[0])
 
 
 @register
-def order_collectives(module: Module) -> bool:
+def order_collectives(module: Module, context: Context) -> bool:
     """Put collectives in the order in which their operands can be ready."""
-    changed = False
+    changed, latency = False, context.options.link_latency * 1e-6
     for computation in _communicating(module):
-        given, units = computation.instructions, [unit for _, unit in _timed_units(computation)]
+        given, units = computation.instructions, [unit for _, unit in _timed_units(computation, latency)]
         needs = with_chain(given, [instr for unit in units for instr in unit if instr.has_side_effect])
         computation.reorder([instr for unit in in_order(needs, units) for instr in unit])
         changed |= computation.instructions != given
@@ -81,44 +82,45 @@ def combine_collectives(module: Module, context: Context) -> bool:
     A collective that depends on another begins at least a latency later, so no bucket ever waits for itself.
     """
     buckets: list[list[Instr]] = []
+    latency = context.options.link_latency * 1e-6
     for computation in _communicating(module):
         filling: dict[Hashable, tuple[float, int, list[Instr]]] = {}
         annotated = group_ids(computation.instructions)
-        for begin, [instr, *_] in _timed_units(computation):
+        for begin, [instr, *_] in _timed_units(computation, latency):
             if instr not in annotated and (key := _combining_key(instr)):
                 size = max(instr.shape.bytes, instr.operands[0].shape.bytes)
                 opened, total, bucket = filling.get(key, (-math.inf, 0, []))
                 fits = total + size <= context.options.combine_bytes and len(bucket) < _MOST_COMBINED
-                if not fits or begin - opened > LATENCY / 2:
+                if not fits or begin - opened > latency / 2:
                     opened, total, bucket = begin, 0, []
                     buckets.append(bucket)
                 bucket.append(instr)
                 filling[key] = opened, total + size, bucket
     for bucket in (buckets := [bucket for bucket in buckets if len(bucket) > 1]):
-        _combine(bucket)
+        _combine(bucket, DeviceGrid.of(module.attributes))
     return bool(buckets)
 
 
 def _combining_key(instr: Instr) -> Hashable:
     op = instr.op
-    if not isinstance(op, _COMBINABLE) or instr.control_predecessors or instr.control_successors:
+    if not isinstance(op, ops.Collective) or instr.control_predecessors or instr.control_successors:
         return None
-    if not instr.shape.is_array or not instr.shape.size:
+    if len(instr.operands) != 1 or not instr.shape.is_array or not instr.shape.size:
         return None
     return dataclasses.replace(_flat(op), channel_id=op.channel_id != NO_CHANNEL), instr.shape.dtype
 
 
 def _flat(op: ops.Collective) -> ops.Collective:
-    return dataclasses.replace(op, dimensions=(0,)) if isinstance(op, ops.AllGather | ops.ReduceScatter) else op
+    return dataclasses.replace(op, dimensions=(0,)) if isinstance(op, _IN_PIECES) else op
 
 
-def _combine(bucket: Sequence[Instr]) -> None:
+def _combine(bucket: Sequence[Instr], grid: DeviceGrid) -> None:
     """Each array becomes some columns of a table that has a row for each device's piece."""
     host = bucket[0]  # it stays, and with it the place among other side effects
     computation, b, op = host.parent, Builder(host.parent, host), host.op
     assert isinstance(op, ops.Collective)
-    sent, got = host.operands[0].shape.size, host.shape.size
-    rows_in, rows_out = max(sent // got, 1), max(got // sent, 1)
+    members = len(op.device_groups(grid)[0]) if isinstance(op, _IN_PIECES) else 1
+    rows_in, rows_out = (1 if isinstance(op, kind) else members for kind in (ops.AllGather, ops.ReduceScatter))
     columns = [_as_rows(b, x.operands[0], _split_dimension(x), rows_in) for x in bucket]
     table = b.add(ops.Concatenate((1,)), *columns)
     results = [(x, x.shape, _split_dimension(x), list(x.users)) for x in bucket]
@@ -138,7 +140,7 @@ def _combine(bucket: Sequence[Instr]) -> None:
 
 
 def _split_dimension(instr: Instr) -> int:
-    return instr.op.dimensions[0] if isinstance(instr.op, ops.AllGather | ops.ReduceScatter) else 0
+    return instr.op.dimensions[0] if isinstance(instr.op, _IN_PIECES) else 0
 
 
 def _as_rows(b: Builder, x: Instr, dimension: int, rows: int) -> Instr:

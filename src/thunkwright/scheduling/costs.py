@@ -8,11 +8,11 @@ from typing import NamedTuple
 from thunkwright.analysis import instr_cost, known_trip_count
 from thunkwright.buffers.values import only_forwards
 from thunkwright.ir import Computation, Instr, ops
+from thunkwright.ir.ops.collectives import kind_of
 from thunkwright.loops.plan import has_plan, plan_of
 from thunkwright.scheduling.profile import Profile, profile_key
 
 # What is assumed where no profile says better. Times are in seconds.
-LATENCY = 50e-6
 _LINK_BYTES_PER_SECOND = 2.5e9
 _CYCLES_PER_SECOND = 3e9
 _FLOPS_PER_SECOND = 50e9
@@ -31,17 +31,21 @@ def is_done(instr: Instr) -> bool:
 
 
 def resources_of(start: Instr) -> tuple[str, str]:
-    return ANY, start.op.opcode.removesuffix("-start")
+    return ANY, kind_of(start)
 
 
-def estimate(instr: Instr) -> float:
+def estimate(instr: Instr, latency: float) -> float:
     """From shapes alone, so it is the same on every machine."""
     if isinstance(instr.op, ops.Collective):
-        return LATENCY + _transfer(instr, instr)
+        return latency + _transfer(instr, instr)
     if only_forwards(instr):
         return 0
     cost = instr_cost(instr)
     return max(cost.flops / _FLOPS_PER_SECOND, cost.bytes / _MEMORY_BYTES_PER_SECOND)
+
+
+def trip_through_memory(instr: Instr) -> float:
+    return 2 * instr.shape.bytes / _MEMORY_BYTES_PER_SECOND
 
 
 def _transfer(start: Instr, done: Instr) -> float:
@@ -57,13 +61,15 @@ class Prediction(NamedTuple):
 class CostModel:
     """`predictions` holds one for each computation that a loop or a conditional runs, in its present order."""
 
-    def __init__(self, profile: Profile, collectives: Iterable[Instr], fusions_are_planned: bool) -> None:
+    def __init__(
+        self, profile: Profile, collectives: Iterable[Instr], latency: float, fusions_are_planned: bool
+    ) -> None:
         self.predictions: dict[Computation, Prediction] = {}
         self._measured = {key: time * 1e-6 for key, time in profile.microseconds.items()}
         self._planned = fusions_are_planned
         self._seconds: dict[Instr, float] = {}
         keys = map(profile_key, collectives)
-        self._latency = min((self._measured[key] for key in keys if key in self._measured), default=LATENCY)
+        self._latency = min((self._measured[key] for key in keys if key in self._measured), default=latency)
 
     def flight(self, start: Instr) -> tuple[float, float]:
         """How long an operation has the link to itself, and how much longer it takes to arrive."""
@@ -78,7 +84,7 @@ class CostModel:
             seconds = self._measured.get(profile_key(instr)) if self._measured else None
             if seconds is None:
                 planned = self._planned and has_plan(instr)
-                seconds = plan_of(instr).cycles / _CYCLES_PER_SECOND if planned else estimate(instr)
+                seconds = plan_of(instr).cycles / _CYCLES_PER_SECOND if planned else estimate(instr, self._latency)
             self._seconds[instr] = seconds
         return seconds
 

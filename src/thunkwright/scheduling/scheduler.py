@@ -86,7 +86,7 @@ class LatencyHidingScheduler(Pass):
                 f"{options.latency_profile} lacks {len(missing)} of {len(dones)} collectives, such as {missing[0]}"
             )
             warnings.warn(f"{problem}; record it again for this program", stacklevel=2)
-        return CostModel(profile, dones, self._planned)
+        return CostModel(profile, dones, options.link_latency * 1e-6, self._planned)
 
 
 class _Plan:
@@ -132,11 +132,3 @@ def _limits(options: Options) -> dict[str, int]:
             raise unknown("resource", found[1], _KINDS)
         limits[found[1]] = int(found[2])
     return limits
-
-
-def predicted_waits(module: Module) -> tuple[float, float] | None:
-    """The exposed communication, in seconds, before and after a compiled module was scheduled. None if it was not."""
-    for record in reversed(module.pass_records):
-        if record.name == LatencyHidingScheduler.name and record.metrics:
-            return record.metrics["exposed_ns_before"] * 1e-9, record.metrics["exposed_ns_after"] * 1e-9
-    return None

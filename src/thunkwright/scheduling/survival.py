@@ -7,15 +7,16 @@ from thunkwright.analysis import instr_cost
 from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.fusion.stages import is_fusible
 from thunkwright.ir import Computation, Instr, Module, ops
+from thunkwright.passes import Context
 from thunkwright.scheduling.annotations import annotate, annotation_of
+from thunkwright.scheduling.costs import estimate, trip_through_memory
 from thunkwright.scheduling.gaps import predecessors, spread
 from thunkwright.scheduling.units import contiguous, group_ids, with_chain
 
 _FENCE = {"backend_config": '"fence"'}
 _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
 _INLINED = (ops.Call, ops.Fusion, ops.Async)
-_HEAVY_FLOPS = 1 << 17  # work of this much, and of this much per element, is worth a trip through memory
-_HEAVY_FLOPS_PER_ELEMENT = 16
+_HEAVY_FLOPS = 1 << 17  # less work than this hides nothing
 
 
 def hand_down_annotations(module: Module) -> bool:
@@ -55,26 +56,30 @@ def fence_groups(module: Module) -> bool:
     return changed
 
 
-def fence_collectives(module: Module) -> bool:
-    """Keep fusion from making heavy work wait for a collective that it does not need, or a collective wait for it."""
-    changed = False
+def fence_collectives(module: Module, context: Context) -> bool:
+    """Keep fusion from making heavy work wait for a collective that it does not need, or a collective wait for it.
+
+    A fence sends a value through memory, so there is none where that takes longer than a collective.
+    """
+    changed, latency = False, context.options.link_latency * 1e-6
     for computation in control_flow_computations(module):
         order = computation.instructions
         collectives = [instr for instr in order if isinstance(instr.op, ops.Collective)]
         if not collectives:
             continue
-        awaited = spread(order, {instr: 1 << n for n, instr in enumerate(collectives)}, lambda instr: instr.operands)
-        regions = _with_views(order, awaited)
+        marks = {instr: 1 << number for number, instr in enumerate(collectives)}
+        awaited, fed = spread(order, marks, lambda x: x.operands), spread(reversed(order), marks, lambda x: x.users)
+        regions = _with_views(order, {instr: (awaited[instr], fed[instr]) for instr in order})
         sent = {_source(operand) for instr in collectives for operand in instr.operands}
-        flops: dict[Instr, int] = {}
+        gain = max(estimate(instr, latency) for instr in collectives)
+        flops: dict[Instr, int] = {}  # along the heaviest path to each value, within its region
         for instr in filter(is_fusible, order):
-            own = (x for x in instr.operands if len(x.users) == 1 and regions[x] == regions[instr])
-            flops[instr] = instr_cost(instr).flops + sum(flops.get(operand, 0) for operand in own)
+            before = [flops.get(operand, 0) for operand in instr.operands if regions[operand] == regions[instr]]
+            flops[instr] = instr_cost(instr).flops + max(before, default=0)
         for instr in order:
-            if instr.shape.is_array:
-                heavy = max(_HEAVY_FLOPS, _HEAVY_FLOPS_PER_ELEMENT * instr.shape.size)
-                if instr in sent or flops.get(instr, heavy) >= heavy:  # what is not fused is in memory anyway
-                    changed |= _fence(instr, regions, also_within=instr in sent)
+            in_memory = instr in sent or instr not in flops
+            if in_memory or (flops[instr] >= _HEAVY_FLOPS and trip_through_memory(instr) <= gain):
+                changed |= _fence(instr, regions, also_within=instr in sent)
     return changed
 
 
