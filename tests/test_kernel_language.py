@@ -55,3 +55,15 @@ def test_invariant_work_is_hoisted_and_shared():
     assert y.tolist() == [6, 6, 6]
     assert text.count("fmul") == 1
     assert text.index("fmul") < text.index("phi")
+
+
+def test_a_branch_that_saves_work_keeps_it():
+    def body(fn, x, y):
+        x = x.frozen()
+        with fn.loop(0, 3) as i, fn.only_when(i > 0):
+            y[i] = x[i] / (x[0] * 2)
+
+    y = np.zeros(3)
+    text = run(body, np.array([1.0, 4.0, 6.0]), y).text()
+    assert y.tolist() == [0, 2, 3]
+    assert text.index("fmul") < text.index("phi") < text.index("label %when") < text.index("fdiv")

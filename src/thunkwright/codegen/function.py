@@ -73,6 +73,7 @@ class Function:
         self._slots: list[str] = []
         self._lines: list[list[str]] = [[]]
         self._known: list[dict[str, str]] = [{}]
+        self._deferred: dict[int, int] = {}  # from a scope's depth to that of the branch which takes its instructions
         self._count = 0
 
     def text(self) -> str:
@@ -102,6 +103,8 @@ class Function:
         for operand in operands:
             if operand.depth > depth:
                 depth = operand.depth
+        if depth in self._deferred and text not in self._known[depth]:
+            depth = self._deferred[depth]
         known = self._known[depth]
         ref = known.get(text)
         if ref is None:
@@ -215,6 +218,15 @@ class Function:
             self.line(f"br {condition}, label %{label}, label %{label}.end{weights}\n{label}:")
             yield
             self.line(f"br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def only_when(self, condition: Value) -> Iterator[None]:
+        """A branch that is there to save work: its instructions are hoisted out of loops, but not just out of it."""
+        outer, here = self._deferred, self.depth
+        with self.when(condition):
+            self._deferred = {k: self.depth if v == here else v for k, v in (outer | {here: here}).items()}
+            yield
+        self._deferred = outer
 
     @contextmanager
     def loop(self, start: int | Value, stop: int | Value, step: int | Value = 1) -> Iterator[Value]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from thunkwright.fusion import costs
 from thunkwright.ir import Computation, Instr, ops
 from thunkwright.loops import definitions, idioms
-from thunkwright.loops.index import Index, Var
+from thunkwright.loops.index import Affine, Guarded, Index, Remainder, Var
 from thunkwright.loops.nodes import Expr
 from thunkwright.loops.plan import StageKind
 from thunkwright.loops.stage import loop_dims, main_instr
@@ -189,7 +189,9 @@ class StageFinder:
             return False  # read later, it would keep the whole array from being updated in place
         if size > 64 and _is_slow_to_read(instr):
             rereads = [count for (stage, _), count in uses.items() if stage.kind != "matmul"]
-            if max(rereads, default=0) >= _MANY_READS * size:
+            # No loop can be split to undo a division of a guarded index, so every lane would need its own address.
+            tangled = isinstance(op, ops.Transpose) and any(_divides_guard(i) for _, index in uses for i in index)
+            if tangled or max(rereads, default=0) >= _MANY_READS * size:
                 return False
         if isinstance(op, costs.VIEWS):
             return len(uses) <= 32 + 2 * len({stage for stage, _ in uses}) or source not in self._kinds
@@ -259,6 +261,11 @@ def _is_slow_to_read(instr: Instr) -> bool:
         kept = [source for source, size in zip(op.dimensions, dims, strict=True) if size > 1]
         return kept[-1] != max(kept)
     return isinstance(op, ops.Pad | ops.Concatenate | ops.Gather)
+
+
+def _divides_guard(index: Affine) -> bool:
+    divided = (atom.inner for atom in index.terms if isinstance(atom, Remainder))
+    return any(isinstance(atom, Guarded) for inner in divided for atom in inner.terms)
 
 
 def _is_operand(stage: Stage, index: Index) -> bool:

@@ -10,6 +10,7 @@ from thunkwright.loops.definitions import converted
 from thunkwright.loops.index import ZERO, Affine, Quotient, Remainder, Var, flatten
 from thunkwright.loops.nodes import (
     Apply,
+    Const,
     Expr,
     Fold,
     Load,
@@ -92,9 +93,10 @@ class StageLowering:
             at = tuple(i + start for i, start in zip(index, origin, strict=True))
             stores = [self.targets[0].store(at, self.reader.read(update, index))]
         elif self.plan.partial:
-            fold = self._fold()
-            resumed = Fold(fold.loops, fold.combine, [self.targets[0].load(index)], fold.values)
-            stores = [self.targets[0].store(index, Pick(resumed, 0))]
+            # A block's sum is made apart and then added, which keeps long sums accurate.
+            fold, combine = self._fold(), monoid_of(self.main)
+            block = Pick(Fold(fold.loops, combine, [Const(idioms.identity(combine, fold.dtype))], fold.values), 0)
+            stores = [self.targets[0].store(index, Apply(combine, fold.dtype, self.targets[0].load(index), block))]
         else:
             stores = [t.store(index, self.reader.read(x, index)) for x, t in zip(self.roots, self.targets, strict=True)]
         return Nest(tuple(self.loops), tuple(stores))

@@ -15,18 +15,25 @@ from thunkwright.cpu.loops.addressing import Addressing, Lanes
 from thunkwright.cpu.loops.schedule import Level, Schedule, weight
 from thunkwright.ir import Computation, dtypes, ops
 from thunkwright.loops import idioms
-from thunkwright.loops.index import ZERO, Affine, Atom, Lookup, Var
+from thunkwright.loops.index import ZERO, Affine, Atom, Guarded, Lookup, Var
 from thunkwright.loops.nodes import Apply, Buffer, Const, Expr, Fold, Load, Nest, Pick, Prefix, Where, in_order, lookups
 
 Point = dict[Var, Affine]  # what each loop variable stands for, in one copy of the body
 Result = TypeVar("Result")
-_WORTH_SKIPPING = 12  # instructions
+_WORTH_SKIPPING = 16  # instructions
+_NEARBY = 32  # elements
 
 
 def _eager_inputs(node: Expr) -> Sequence[Expr]:
     if type(node) is Fold:
         return node.initial
     return lookups(node.indices) if type(node) is Where else node.inputs
+
+
+def _strays(node: Expr) -> bool:
+    """Whether a masked load may point far from its array. That is safe, but very slow where nothing is mapped."""
+    guards = (atom for atom in node.offset.atoms() if isinstance(atom, Guarded)) if isinstance(node, Load) else ()
+    return any(guard.inner.low < -_NEARBY or guard.inner.high > guard.limit + _NEARBY for guard in guards)
 
 
 class NestEmitter:
@@ -199,7 +206,7 @@ class NestEmitter:
         conditions = [self._condition(node, point) for point in points]
         sides = []
         for side, wanted in ((node.inside, True), (node.outside, False)):
-            shared, skippable = self._shared_parts(side)
+            shared, skippable = self._shared_parts(side, any(c.lanes > 1 for c in conditions))
             needing = [(p, c) for p, c in zip(points, conditions, strict=True) if c.uniform in (None, wanted)]
             self.evaluate(shared if skippable else [side], [p for p, _ in needing])
             self.evaluate([side], [p for p, c in needing if c.uniform is not None])
@@ -221,19 +228,20 @@ class NestEmitter:
         tests.sort(key=lambda test: (test.lanes, test.depth))
         return functools.reduce(Value.__and__, tests) if tests else self.fn.constant(dtypes.PRED, True)
 
-    def _shared_parts(self, side: Expr) -> tuple[list[Expr], bool]:
+    def _shared_parts(self, side: Expr, is_masked: bool) -> tuple[list[Expr], bool]:
         """What others need of one side of a choice anyway, and whether the rest is worth jumping over."""
         parts = in_order([side])
         counts = Counter([side, *(x for part in parts for x in part.inputs)])
         shared = [part for part in parts if counts[part] < self._user_counts[part] and part.variables <= side.variables]
-        return shared, sum(map(weight, set(parts) - set(in_order(shared)))) > _WORTH_SKIPPING
+        own = set(parts) - set(in_order(shared))
+        return shared, sum(map(weight, own)) > _WORTH_SKIPPING or (is_masked and any(map(_strays, own)))
 
     def _side(self, side: Expr, point: Point, needed: Value) -> Value:
         if self._key(side, point) in self._known:
             return self.value(side, point)
         lanes = self._lanes(side, point)
         result = self.fn.variable(self.fn.constant(side.dtype, 0, lanes.width if lanes else 1))
-        with self._scoped(self.fn.when(any_lane(needed))):
+        with self._scoped(self.fn.only_when(any_lane(needed))):
             self.evaluate([side], [point])
             result.set(self.value(side, point))
         return result.get()
