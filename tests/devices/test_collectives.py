@@ -175,6 +175,27 @@ def test_a_ring_of_transfers_that_span_the_turns_of_a_loop(backend):
     np.testing.assert_array_equal(run(text, backend, x), np.roll(x, 4, 0) * 8)
 
 
+@backends
+def test_transfers_keep_the_order_of_the_text_through_calls_and_branches(backend):
+    """Nothing but that order puts the send, whose data takes a while, before the receive."""
+    pairs = "frontend_attributes={_xla_send_recv_source_target_pairs={{0,1},{1,0}}}"
+    start = "v = f32[4] parameter(0)\nt = token[] after-all()\n"
+    give = f"give {{\n{start}s = send(v, t), {pairs}\nROOT d = token[] send-done(s)\n}}\n"
+    take = f"take {{\n{start}r = (f32[4], u32[], token[]) recv(t), {pairs}\nROOT d = recv-done(r)\n}}\n"
+    for how in "call(y), to_apply=give", "conditional(p, y, y), true_computation=give, false_computation=give":
+        lines = (
+            "x = f32[4] parameter(0)",
+            "p = pred[] parameter(1)",
+            "y = f32[4] all-reduce(x), to_apply=combine",
+            f"sent = token[] {how}",
+            "got = call(x), to_apply=take",
+            "ROOT r = f32[4] get-tuple-element(got), index=0",
+        )
+        x = data(2, 4)
+        results = run(program(*lines, replicas=2, before=reducer() + give + take), backend, x, [True, False])
+        np.testing.assert_array_equal(results, [x.sum(0)] * 2)
+
+
 def test_devices_may_share_a_donated_argument():
     x = data(1, 4)[0]
     text = program("x = f32[4] parameter(0)", "y = f32[4] add(x, x)", "ROOT r = f32[4] all-reduce(y), to_apply=combine")
