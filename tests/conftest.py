@@ -1,11 +1,14 @@
 import os
+import signal
 
 import pytest
 
 from thunkwright.native import llvm
 
 llvm.always_verify = True
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 os.environ["THUNKWRIGHT_CACHE"] = "off"  # child processes inherit it too
+os.environ["THUNKWRIGHT_OPTIONS"] = "libraries=none"  # so that no timing decides which kernels a test checks
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from thunkwright.ir import ops
         (range(200, 280), (), Settings(passes=False, guard_pages=True, arbitrary_plans=True)),
         (range(160, 190), (), Settings(passes=False, native=False, xla=True)),
     ],
-    ids=["native", "guard-pages", "xla"],
+    ids=["native", "guard-pages", "arbitrary-plans", "xla"],
 )
 def test_a_short_run_finds_nothing(seeds, mutants, settings, tmp_path):
     if settings.xla:

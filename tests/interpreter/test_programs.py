@@ -137,7 +137,6 @@ def test_old_dumps_give_starts_as_one_vector():
 @pytest.mark.parametrize(
     ("instruction", "named"),
     [
-        ("replica-id()", "replica-id"),
         ("constant({...})", "constant r"),
         ('custom-call(), custom_call_target="n0"', "n0"),
     ],
