@@ -12,26 +12,26 @@ import gc
 import itertools
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import thunkwright as tw
 from thunkwright import passes
-from thunkwright.compiler.profiling import record_profile
+from thunkwright.compiler.profiling import Clocks, record_profile
 from thunkwright.options import Options
 from thunkwright.scheduling import collectives, predicted_waits
 from thunkwright.scheduling.legalize import LegalizeSchedulingAnnotations
 from thunkwright.scheduling.scheduler import LatencyHidingScheduler
 
-LAYERS, BATCH, WIDTH = 16, 8192, 128
-REPEATS = 12  # of each layer, in the programs that have no backward pass
+LAYERS, BATCH, WIDTH = 16, 4096, 128
+REPEATS = 8  # of each layer, in the programs that have no backward pass
 ROWS, WEIGHTS = f"f32[{BATCH},{WIDTH}]", f"f32[{WIDTH},{WIDTH}]"
 ROUNDS = 5
 SUM = "sum {\n a = f32[] parameter(0)\n b = f32[] parameter(1)\n ROOT c = f32[] add(a, b)\n}"
@@ -93,49 +93,53 @@ def annotated_ring(alone: bool) -> str:
     return module(lines, {f"h{LAYERS}": ROWS, f"w{LAYERS + 1}": WEIGHTS})
 
 
-def measure(build: Callable[[bool], str], profile: Path, delay: float, rank: int, barrier: Callable[[], None]) -> str:
-    text, noise = build(False), np.random.default_rng(rank)
+def measure(build: Callable[[bool], str], profile: Path, delay: float, world: Any) -> Iterator[str]:
+    """Each figure is the best of several calls, since whatever else runs on the machine only adds time."""
+    text, noise = build(False), np.random.default_rng(world.rank)
     shapes = [parameter.shape.dims for parameter in tw.parse(text).entry.parameters]
     arguments = [noise.standard_normal(dims, np.float32) / WIDTH**0.5 for dims in shapes]
-    options = {"threads": 1, "link_latency": round(3000 * delay)}  # MPI asks before it sends a large message
+    options = {"threads": 1, "link_latency": round(2000 * delay)}  # MPI asks before it sends a large message
     recorded = record_profile(text, lambda executable: executable(*arguments), **options)
-    if rank == 0:
+    if world.rank == 0:
         profile.write_text(recorded.text())
-    barrier()
-    sides = [
-        tw.compile(build(True), threads=1, latency_hiding=False),
-        tw.compile(text, threads=1, latency_hiding=False),
-        tw.compile(text, **options),
-        tw.compile(text, **options, latency_profile=profile),
-    ]
-    _, expected, *others = (side(*arguments) for side in sides)
+    world.Barrier()
+    settings = {
+        "no communication": (build(True), {"latency_hiding": False}),
+        "scheduler off": (text, {"latency_hiding": False}),
+        "on": (text, {}),
+        "on, with a profile": (text, {"latency_profile": profile}),
+    }
+    clocks = {side: Clocks() for side in settings}
+    sides = {
+        side: tw.compile(program, **options, **more, thunk_passes=[clocks[side].insert])
+        for side, (program, more) in settings.items()
+    }
+    _, expected, *others = (executable(*arguments) for executable in sides.values())
     for results in others:
         for got, wanted in zip(results, expected, strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3)
-    times: list[list[float]] = [[] for _ in sides]
-    for _ in range(ROUNDS):
-        for side, samples in zip(sides, times, strict=True):
-            barrier()
-            start = time.perf_counter()
-            side(*arguments)
-            samples.append((time.perf_counter() - start) * 1e3)
-    compute, off, *on = map(statistics.median, times)
-    hidden = [f"{each:.0f} ms, {(off - each) / (off - compute):.0%}" for each in on]
-    predicted = " to ".join(f"{seconds * 1e3:.0f}" for seconds in predicted_waits(sides[-1].module) or ())
-    return f"| {build.__name__} | {compute:.0f} ms | {off:.0f} ms | {' | '.join(hidden)} | {predicted} ms |"
+    calls, waits = dict.fromkeys(sides, np.inf), dict.fromkeys(sides, np.inf)
+    for _, (side, executable) in itertools.product(range(ROUNDS), sides.items()):
+        world.Barrier()
+        start = time.perf_counter()
+        executable(*arguments)
+        calls[side] = min(calls[side], time.perf_counter() - start)
+        # The rank that computes faster also waits for the other to catch up, which is not the link's doing.
+        own = sum(clocks[side].samples[key][-1] for key in clocks[side].waiting)
+        waits[side] = min(waits[side], *world.allgather(own))
+    for side, executable in sides.items():
+        predicted = predicted_waits(executable.module)
+        hidden = f"{1 - waits[side] / waits['scheduler off']:.0%} | {predicted[1] * 1e3:.0f} ms" if predicted else " | "
+        yield f"| {build.__name__} | {side} | {calls[side] * 1e3:.0f} ms | {waits[side] * 1e3:.1f} ms | {hidden} |"
 
 
 def rank_main(folder: Path, delay: float) -> None:
     from mpi4py import MPI  # importing it starts MPI, which only the ranks may do
 
-    rank = MPI.COMM_WORLD.rank
-    rows = [
-        "| Program | Compute alone | Scheduler off | On, hidden | With a profile | Predicted waits |",
-        "|---" * 6 + "|",
-    ]
+    rows = ["| Program | Compiled with | Call | In collectives | Hidden | Predicted |", "|---" * 6 + "|"]
     for build in data_parallel, sharded_weights, annotated_ring:
-        rows.append(measure(build, folder / "profile.json", delay, rank, MPI.COMM_WORLD.Barrier))
-    if rank == 0:
+        rows += measure(build, folder / "profile.json", delay, MPI.COMM_WORLD)
+    if MPI.COMM_WORLD.rank == 0:
         print("\n".join(rows))
 
 
@@ -208,7 +212,7 @@ def schedule(size: int = 10_000) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["link", "schedule", "rank"])
-    parser.add_argument("--delay", type=float, default=5.0, help="of each packet, one way, in milliseconds")
+    parser.add_argument("--delay", type=float, default=3.0, help="of each packet, one way, in milliseconds")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.what == "link":

@@ -23,7 +23,7 @@ _NOTHING = ""  # the key of the clock's own time
 
 def record_profile(program: Module | str, call: Callable[[Executable], object], **options: Any) -> Profile:
     """`call` runs an executable once. The profile fits compiles with the same `options`."""
-    given, clocks = Options.resolve(**options), _Clocks()
+    given, clocks = Options.resolve(**options), Clocks()
     if given.backend == "interpreter" or not given.latency_hiding:
         raise UnsupportedError("a latency profile needs a native backend, with latency_hiding on")
     synchronous = (*given.disable_passes, "make_collectives_asynchronous")
@@ -42,7 +42,9 @@ def record_profile(program: Module | str, call: Callable[[Executable], object], 
     return Profile(microseconds)
 
 
-class _Clocks:
+class Clocks:
+    """`insert` is a thunk pass. Each run then adds the seconds that each instruction took to `samples`."""
+
     def __init__(self) -> None:
         self.samples: dict[str, list[float]] = collections.defaultdict(list)
         self.waiting: set[str] = set()
