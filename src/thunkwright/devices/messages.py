@@ -40,6 +40,7 @@ _RING = 64
 _SPIN_NS = 20_000  # before a waiting device lets others have its core
 _YIELD_NS = 1_000_000  # before it naps
 _NAP_MICROSECONDS = 50
+_MOVER_NAP_MICROSECONDS = 500  # each time that it wakes, it takes some 20 from a core that computes
 _STATUS_WORDS = 8  # room for any MPI_Status
 
 
@@ -280,7 +281,7 @@ def keep_moving(fn: Function, address: Value) -> None:
     link, flag, status = Link(address), fn.stack(S32, 1), fn.stack(S64, _STATUS_WORDS)
     with fn.repeat():
         linux.sleep_while(link.in_flight.address, fn.index(0))
-        call(fn, "usleep", _NAP_MICROSECONDS)
+        call(fn, "usleep", _MOVER_NAP_MICROSECONDS)
         link.busy.add(1)
         with fn.when(link.stopped.load().eq(0)):  # nothing has tag 0, so the probe always looks at the network
             call(fn, link.iprobe, link.any_source, 0, link.communicator, flag.address, status.address)
