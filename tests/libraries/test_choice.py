@@ -24,6 +24,7 @@ LAYER = dense_layer(200, 200, 200)
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
+    monkeypatch.delenv("THUNKWRIGHT_OPTIONS")
     monkeypatch.setattr(handover, "_measurements", {})
     monkeypatch.setattr(installed, "registered", {})
 
@@ -96,7 +97,15 @@ def test_a_refusal_costs_no_result(chosen, monkeypatch, capsys):
     assert ("picky not run" if chosen == "auto" else "not picky: not this shape") in capsys.readouterr().err
 
 
-def test_the_example_library(capsys, cache_folder):
+@needs("xnnpack")
+def test_the_pass_runs_alone_from_the_command_line():
+    flags = ["--passes", "dot-library-rewriter", "--set", "libraries=xnnpack", "xnnpack_fusions=-dot"]
+    command = [sys.executable, "-m", "thunkwright", "opt", "-", *flags]
+    shown = subprocess.run(command, input=LAYER, capture_output=True, text=True, check=True).stdout
+    assert contents(tw.parse(shown)) == [("broadcast dot add", 3)]  # the add starts it
+
+
+def test_the_example_library(capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     shown = capsys.readouterr().out
     assert shown.count("__libm_fusion") == 1

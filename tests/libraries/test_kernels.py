@@ -26,6 +26,7 @@ import thunkwright as tw
 from fuzz.cases import Tolerance, difference
 from thunkwright.ir import Builder, Computation, Module, Shape, dtypes, ops
 from thunkwright.libraries import graphs, onednn, xnnpack
+from thunkwright.target import find_target
 
 each_library = pytest.mark.parametrize("library", EACH_LIBRARY)
 SEEDS = [*range(int(os.environ.get("LIBRARY_SEEDS", "40"))), 381, 652]  # the last two found faults in oneDNN
@@ -65,6 +66,14 @@ def test_onednn_says_that_it_ran_and_starts_no_threads():
     assert ",exec,cpu,matmul," in done.stdout
 
 
+@needs("onednn")
+def test_bf16_is_refused_when_onednn_is_limited_to_avx2():
+    text = program({"x": "bf16[16,16]"}, f"d = bf16[16,16] dot(x, x), {MATRIX}")
+    command = [sys.executable, "-m", "thunkwright", "compile", "-", "--set", "libraries=onednn"]
+    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert "kCustom" not in subprocess.check_output(command, input=text, env=env, text=True)
+
+
 @needs("xnnpack")
 def test_xnnpack_shows_that_it_ran_by_flushing_subnormals():
     text, tiny = program({"x": "f32[64]"}, "y = f32[64] add(x, x)"), np.full(64, 1e-40, np.float32)
@@ -90,6 +99,8 @@ def agrees(text, arguments, library, tolerance):
 @needs("onednn")
 @pytest.mark.parametrize("opcode", onednn._ELEMENTWISE)
 def test_each_op_of_onednn_keeps_the_numerical_rules(opcode):
+    if opcode == "add" and "avx512f" not in find_target().features:
+        pytest.skip("without AVX-512, oneDNN is only given the adding of a bias")
     x, y = samples(np.concatenate([NORMAL, SUBNORMAL]))
     shape = f"f32[{x.size},2]"
     arguments = [np.stack([x, np.zeros_like(x)], 1), np.ones((2, 2), np.float32), np.stack([y, y], 1)]
@@ -118,6 +129,21 @@ def test_a_dot_is_rounded_before_a_large_value_is_added(library, sizes):
         text = program({"x": f"f32[{m},{k}]", "w": f"f32[{k},{n}]", "c": addend}, *lines)
         x, w, c = whole_numbers(text)
         check(text, [x, w, c * 2**26], libraries=library)
+
+
+@needs("onednn")
+@pytest.mark.parametrize("labels", ["b01f", "bf01"])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_convolution_is_rounded_before_a_large_value_is_added(labels, whole):
+    x, y = (f"f32[2,{n},{n},48]" if labels == "b01f" else f"f32[2,48,{n},{n}]" for n in (9, 7))
+    text = program(
+        {"x": x, "w": "f32[3,3,48,48]", "c": y if whole else "f32[48]"},
+        f"e = {y} " + ("copy(c)" if whole else f"broadcast(c), dimensions={{{labels.index('f')}}}"),
+        f"d = {y} convolution(x, w), window={{size=3x3}}, dim_labels={labels}_01io->{labels}",
+        f"y = {y} add(d, e)",
+    )
+    x, w, c = whole_numbers(text)
+    assert contents(check(text, [x, w, c * 2**26], libraries="onednn").module)[0][0].endswith("convolution add")
 
 
 def grown(seed):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.handover import MATRIX, contents, custom_fusions, program, whole_numbers
+from support.handover import MATRIX, contents, custom_fusions, dense_layer, program, whole_numbers
 
 import thunkwright as tw
 from thunkwright.ir import verify
@@ -13,7 +13,7 @@ from thunkwright.libraries.xnnpack import Xnnpack
 from thunkwright.options import Options
 from thunkwright.target import Target
 
-TARGET = Target("x86_64", "test", frozenset({"avx512bf16"}))
+TARGET = Target("x86_64", "test", frozenset({"avx512f", "avx512bf16"}))
 DOT, GREEDY, REDUCE = ["dot"], ["dot", "eltwise"], ["reduce"]
 BATCHED = "lhs_batch_dims={0}, rhs_batch_dims={0}"
 ADD = "plus { p = f32[] parameter(0)  q = f32[] parameter(1)  ROOT r = f32[] add(p, q) }"
@@ -155,6 +155,12 @@ def test_the_first_willing_library_starts_and_names_the_fusion():
 
 def test_bf16_needs_the_targets_feature():
     assert contents(rewritten(BF16, library(OneDnn, DOT, Target("x86_64", "test", frozenset())))) == []
+
+
+def test_onednn_adds_a_whole_array_only_with_avx512():
+    older = library(OneDnn, DOT, Target("x86_64", "test", frozenset({"avx2"})))
+    assert contents(rewritten(squares("abc", *BIASED), older)) == [("dot", 2)]
+    assert contents(rewritten(dense_layer(), older)) == [("broadcast dot add", 3)]
 
 
 def test_called_computations_are_visited_and_fusions_are_not():

@@ -20,14 +20,15 @@ from thunkwright.runtime.core.language import WORD, memory
 
 # The numbers of oneDNN's enumerations.
 _ELEMENTWISE = {"abs": 0, "add": 2, "divide": 20, "multiply": 46, "sqrt": 68, "subtract": 74, "tanh": 75}
-_OPS = _ELEMENTWISE | {"convolution": 13, "dot": 39}
+_OPS = _ELEMENTWISE | {"convolution": 13, "leaky_relu": 35, "dot": 39}
 _TYPES = {"bf16": 2, "f32": 3}
 _ATTRIBUTES = {
-    "groups": 0x32, "dilations": 0x41, "pads_begin": 0x46, "pads_end": 0x47, "strides": 0x4B, "transpose_a": 0x65,
-    "transpose_b": 0x66, "data_format": 0x83, "weights_format": 0x87,
+    "alpha": 0x1, "groups": 0x32, "dilations": 0x41, "pads_begin": 0x46, "pads_end": 0x47, "strides": 0x4B,
+    "transpose_a": 0x65, "transpose_b": 0x66, "data_format": 0x83, "weights_format": 0x87,
 }  # fmt: skip
 _CPU, _IN_ORDER, _FUSE, _STRICT_MATH, _VARIABLE, _STRIDED = 1, 1, 1, 0, 1, 2
 _SEQUENTIAL, _OPENMP = 1, 2
+_AVX512_BF16 = 0xE7
 _MOST_DIMS = 12
 
 
@@ -44,7 +45,7 @@ class OneDnn(GraphLibrary):
 
     def supports(self, instr: Instr) -> bool:
         op, types = instr.op, {x.shape.dtype for x in instr.operands}
-        if not all(1 <= x.shape.rank <= _MOST_DIMS for x in (instr, *instr.operands)):
+        if not all(1 <= x.shape.rank <= _MOST_DIMS and x.shape.size < 2**31 for x in (instr, *instr.operands)):
             return False
         if isinstance(op, ops.Elementwise):  # in bf16 it would not round between ops
             return op.opcode in _ELEMENTWISE and types == {F32}
@@ -67,6 +68,11 @@ class OneDnn(GraphLibrary):
         if isinstance(op := members[0].op, ops.Convolution):
             batch, features, *places = op.dim_labels.output
             chained &= batch == 0 and features in (1, len(places) + 1) and places == sorted(places)
+        elif isinstance(instr.op, ops.Add) and "avx512f" not in self.target.features:
+            # Adding a whole array would send the dot to a reference kernel, which is very slow.
+            chained &= any(
+                isinstance(x.op, ops.Broadcast) and self.takes_broadcast(x, members[0]) for x in instr.operands
+            )
         return chained and isinstance(instr.op, ops.Elementwise)
 
     def takes_broadcast(self, broadcast: Instr, starter: Instr) -> bool:
@@ -111,6 +117,7 @@ class _Api(Api):
         if version.threading not in (_SEQUENTIAL, _OPENMP):
             raise Refusal(f"{path} is not an OpenMP or a sequential build, so its threads would compete with ours")
         self.has_threads = version.threading == _OPENMP
+        self.has_bf16 = self.function("dnnl_get_effective_cpu_isa")() & _AVX512_BF16 == _AVX512_BF16
         self.function("dnnl_graph_graph_create")
         self.engine = c_void_p()
         self("dnnl_engine_create", byref(self.engine), _CPU, 0)
@@ -151,8 +158,10 @@ class _Graph(Graph):
     )  # fmt: skip
 
     def __init__(self, path: str, nodes: list[Node], tasks: int) -> None:
-        super().__init__(path, nodes, tasks)
+        super().__init__(path, nodes := _rounded_before_add(nodes), tasks)
         self._api = api = _open(path)
+        if not api.has_bf16 and any(node.dtype == "bf16" for node in nodes):
+            raise Refusal("oneDNN is limited to instructions without bf16")  # it would end the process
         self._tensors = _logical_tensors(nodes)
         self._kept = contextlib.ExitStack()
         weakref.finalize(self, self._kept.close).atexit = False
@@ -184,6 +193,8 @@ class _Graph(Graph):
                 setting = "bool", byref(ctypes.c_uint8(value)), 1
             elif isinstance(value, int):
                 setting = "s64", words([value]), 1
+            elif isinstance(value, float):
+                setting = "f32", byref(ctypes.c_float(value)), 1
             elif isinstance(value, bytes):
                 setting = "str", value, len(value)
             else:
@@ -236,6 +247,16 @@ class _Graph(Graph):
 GRAPH = _Graph
 
 
+def _rounded_before_add(nodes: list[Node]) -> list[Node]:
+    """Some kernels start a product's sum from what is added to it. An identity between the two stops that."""
+    product = next(number for number, node in enumerate(nodes) if node.opcode in ("dot", "convolution"))
+    if not any(node.opcode == "add" and product in node.inputs for node in nodes):
+        return nodes
+    identity = nodes[product]._replace(opcode="leaky_relu", inputs=[product], fields={"alpha": 1.0})
+    later = [node._replace(inputs=[x + (x >= product) for x in node.inputs]) for node in nodes[product + 1 :]]
+    return [*nodes[: product + 1], identity, *later]
+
+
 def _logical_tensors(nodes: list[Node]) -> list[_Tensor]:
     """A convolution's are listed by role, with strides that say where each role lies."""
     orders = {}
@@ -276,4 +297,4 @@ def _attributes(node: Node, nodes: list[Node]) -> dict[str, Any]:
             "data_format": b"NCX",
             "weights_format": b"OIX",
         }
-    return {}
+    return fields
