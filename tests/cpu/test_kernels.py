@@ -160,3 +160,9 @@ def test_byte_dots_over_their_whole_range(check, left, spec):
     extents, draw = {"b": 2, "m": 37, "k": 260, "n": 70}, np.random.default_rng(0)
     a, b = (draw.integers(-128, 128, [extents[letter] for letter in side]) for side in spec[:-5].split(","))
     check(functools.partial(jnp.einsum, spec, preferred_element_type=np.int32), a.astype(left), b.astype(np.int8))
+
+
+def test_the_holes_of_a_dilated_input_are_zeros_that_an_infinite_weight_turns_to_nan(check):
+    kernel = whole_numbers(3, 3, 16, 16)
+    kernel[0, 1, 2, 3] = np.inf
+    check(lambda x, kernel: lax.conv_transpose(x, kernel, (2, 2), "SAME"), whole_numbers(1, 20, 20, 16) + 4, kernel)

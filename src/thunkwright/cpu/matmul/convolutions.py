@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from thunkwright.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile
-from thunkwright.ir import Builder, DType, Instr, ops
+from thunkwright.ir import Builder, DType, Instr, Shape, ops
 from thunkwright.loops import definitions
 from thunkwright.loops.views import strides
 from thunkwright.passes import Rules
@@ -30,7 +30,7 @@ def by_phase(b: Builder, instr: Instr) -> Instr | None:
     gap, dims = w.base_dilation, instr.shape.dims
     count = -(-dims[dim] // gap)
     kernel = b.add(ops.Reverse((kernel_dim,)), kernel) if w.reversed else kernel
-    shape, phases = instr.shape.with_dims([*dims[:dim], count, *dims[dim + 1 :]]), []
+    shape, phases = Shape(definitions.product_type(instr), (*dims[:dim], count, *dims[dim + 1 :])), []
     for phase in range(gap):
         first = (w.low - phase) % gap
         taps, low = len(range(first, w.size, gap)), (w.low - phase - first) // gap
@@ -41,9 +41,21 @@ def by_phase(b: Builder, instr: Instr) -> Instr | None:
             part = b.add(dataclasses.replace(op, window=tuple(window)), x, some, shape=shape)
         else:
             part = b.full(shape, 0)
+        if shape.dtype.is_float or shape.dtype.is_complex:
+            skipped = _times_holes(b, b.convert(kernel, shape.dtype), kernel_dim, first, gap, op.dim_labels.kernel[0])
+            part = b.add(ops.Add(), part, b.broadcast(skipped, shape.dims, [op.dim_labels.output[1]]))
         phases.append(b.reshape(part, [*dims[:dim], count, 1, *dims[dim + 1 :]]))
     woven = b.reshape(b.add(ops.Concatenate((dim + 1,)), *phases), [*dims[:dim], count * gap, *dims[dim + 1 :]])
-    return b.slice(woven, dim, 0, dims[dim])
+    return b.convert(b.slice(woven, dim, 0, dims[dim]), instr.shape.dtype)
+
+
+def _times_holes(b: Builder, kernel: Instr, dim: int, first: int, gap: int, feature_dim: int) -> Instr:
+    """Per output feature, what the taps that a phase leaves out would add: zero, or NaN if one is not finite."""
+    taps = kernel.shape.dims[dim]
+    is_taken = b.broadcast(b.constant([tap % gap == first for tap in range(taps)]), kernel.shape.dims, [dim])
+    zeros = b.full(kernel.shape.with_dims(kernel.shape.dims), 0)
+    products = b.add(ops.Select(), is_taken, zeros, b.add(ops.Multiply(), kernel, zeros))
+    return b.reduce(products, ops.Add(), 0, [d for d in range(kernel.shape.rank) if d != feature_dim])
 
 
 def _padded(b: Builder, op: ops.Convolution, x: Instr) -> tuple[ops.Convolution, Instr]:
@@ -121,5 +133,6 @@ def with_explicit_padding(b: Builder, instr: Instr) -> Instr | None:
         d == minor and (w.low > 0 or w.high > 0) for d, w in zip(op.dim_labels.input[2:], op.window, strict=True)
     ):
         return None
-    op, x = _padded(b, op, x)
-    return b.add(op, x, kernel, shape=instr.shape)
+    total = definitions.product_type(instr)  # not every narrow type has a zero
+    op, x = _padded(b, op, b.convert(x, total))
+    return b.add(op, x, b.convert(kernel, total), shape=instr.shape)
