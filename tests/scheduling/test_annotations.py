@@ -115,3 +115,10 @@ def test_compile_checks_what_was_written():
     assert "annotation_gaps=fill" in str(failure(lambda: tw.compile(module)))
     for options in {"annotation_gaps": "fill"}, {"annotation_gaps": "dissolve"}, {"latency_hiding": False}:
         assert tw.compile(module, **options)(2.0) == -2
+
+
+def test_calls_and_views_in_a_gap_join_the_group():
+    callee = "flip {\n p = f32[] parameter(0)\n ROOT q = f32[] negate(p)\n}\n"
+    body = f"x = f32[] parameter(0)\na = f32[] abs(x), {group(1)}\nd = f32[] call(a), to_apply=flip\n"
+    body += "b = f32[] reshape(d)\n"
+    assert tw.compile(program(f"{body}ROOT c = f32[] add(a, b), {group(1)}", 1, callee))(2.0) == 0

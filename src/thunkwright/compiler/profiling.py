@@ -27,8 +27,8 @@ def record_profile(program: Module | str, call: Callable[[Executable], object], 
     if given.backend == "interpreter" or not given.latency_hiding:
         raise UnsupportedError("a latency profile needs a native backend, with latency_hiding on")
     synchronous = (*given.disable_passes, "make_collectives_asynchronous")
-    changes = {"thunk_passes": (clocks.insert, *given.thunk_passes), "disable_passes": synchronous}
-    executable = compiler.compile(program, **options | changes | {"latency_profile": ""})
+    options.update(thunk_passes=(clocks.insert, *given.thunk_passes), disable_passes=synchronous, latency_profile="")
+    executable = compiler.compile(program, **options)
     call(executable)
     clocks.samples.clear()
     for _ in range(_CALLS):

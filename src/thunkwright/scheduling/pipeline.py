@@ -16,7 +16,7 @@ def passes(options: Options, scratch_bytes: Callable[[Module], int]) -> Overlap:
         deannotate_unsupported_groups=options.annotation_gaps == "dissolve",
     )
     return Overlap(
-        first=[legalize, survival.hand_down_annotations],
+        first=[survival.annotate_glue_in_gaps, legalize, survival.hand_down_annotations],
         prepare=[collectives.combine_collectives, collectives.order_collectives, collectives.keep_groups_together],
         fence=[survival.fence_collectives, survival.fence_groups],
         unfence=[survival.remove_fences],

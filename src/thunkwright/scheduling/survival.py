@@ -8,15 +8,29 @@ from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.fusion.stages import is_fusible
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.passes import Context
-from thunkwright.scheduling.annotations import annotate, annotation_of
+from thunkwright.scheduling.annotations import annotate, annotation_of, groups_of
 from thunkwright.scheduling.costs import estimate, trip_through_memory
-from thunkwright.scheduling.gaps import predecessors, spread
+from thunkwright.scheduling.gaps import fills, predecessors, spread
 from thunkwright.scheduling.units import contiguous, group_ids, with_chain
 
 _FENCE = {"backend_config": '"fence"'}
 _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
+_GLUE = (ops.Call, ops.GetTupleElement, ops.Convert, *_VIEWS)
 _INLINED = (ops.Call, ops.Fusion, ops.Async)
 _HEAVY_FLOPS = 1 << 17  # less work than this hides nothing
+
+
+def annotate_glue_in_gaps(module: Module) -> bool:
+    """JAX leaves an op's annotation off the calls and broadcasts that it lowers it to. Such a gap is not the user's."""
+    changed = False
+    for computation in module.computations():
+        order = computation.instructions
+        for annotation, fill in fills(order, groups_of(order)).items():
+            for instr in fill:
+                if isinstance(instr.op, _GLUE) and annotation_of(instr) is None:
+                    annotate(instr, annotation)
+                    changed = True
+    return changed
 
 
 def hand_down_annotations(module: Module) -> bool:
