@@ -33,6 +33,11 @@ class Options:
     random_constants: bool = False  # run an elided `constant({...})` with seeded random values
     guard_pages: bool = False  # give each buffer pages of its own, so that a stray access faults
 
+    gpu: str = "auto"  # the architecture to compile for, such as sm_80; auto is the device's, or else sm_90
+    gpu_libraries: str = "auto"  # auto, none, or the names of those that may be used, with commas between
+    deterministic: bool = False  # on a GPU, use only kernels that give the same bits each run
+    tf32: bool = False  # let a GPU's libraries round f32 products to TF32, where the op's precision allows
+
     onednn_path: str = ""  # a shared object, in place of the installed wheel's
     xnnpack_path: str = ""
     onednn_fusions: tuple[str, ...] = ()  # what may start a fusion: a new list, or edits such as -dot and +reduce
@@ -50,6 +55,13 @@ class Options:
 
     passes: tuple[PassOrName, ...] = ()  # run after inlining and a first simplification
     thunk_passes: tuple[Callable[..., Any], ...] = ()
+
+    check_nan: Literal["off", "warn", "fail"] = "off"  # name the first op that makes a NaN
+    check_inf: Literal["off", "warn", "fail"] = "off"
+    checksums_to: str = ""  # a folder for each run's log of the checksums of buffers
+    save_buffers_to: str = ""  # a folder for what each thunk writes
+    debug_thunk_ids: tuple[str, ...] = ()  # limits those four to some thunks: each N or FIRST:LAST
+    debug_thunk_names: tuple[str, ...] = ()  # the same, by regular expressions
 
     disable_all_passes: bool = False
     disable_passes: tuple[str, ...] = ()  # each NAME, NAME:N, PIPELINE/NAME, PIPELINE/NAME:N or @ID
