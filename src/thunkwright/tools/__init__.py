@@ -1,0 +1,1 @@
+"""Tools built on the compiler, each of which is also a command."""
