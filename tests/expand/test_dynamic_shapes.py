@@ -127,3 +127,25 @@ def test_a_result_stays_dynamic_when_its_instruction_is_replaced():
       ROOT z = f32[<=4] copy(y)
     }"""
     assert tw.compile(program, backend="interpreter")(np.float32([1, 2])).tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "cpu"])
+def test_the_step_of_a_scan_may_use_sizes_within_itself(backend):
+    program = """
+    add { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = s32[] add(a, b) }
+    step {
+      n = s32[] parameter(0)
+      total = s32[] parameter(1)
+      all = s32[4] constant({1, 10, 100, 1000})
+      first = s32[<=4] set-dimension-size(all, n), dimensions={0}
+      zero = s32[] constant(0)
+      part = s32[] reduce(first, zero), dimensions={0}, to_apply=add
+      sum = s32[] add(total, part)
+      ROOT both = (s32[], s32[]) tuple(sum, sum)
+    }
+    ENTRY main {
+      sizes = s32[3] parameter(0)
+      zero = s32[] constant(0)
+      ROOT sums = (s32[3], s32[]) scan(sizes, zero), dimensions={0}, num_carries=1, to_apply=step
+    }"""
+    assert tw.compile(program, backend=backend)(np.int32([1, 3, 2]))[0].tolist() == [1, 112, 123]

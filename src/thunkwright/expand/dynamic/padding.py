@@ -5,7 +5,7 @@ mark them reliably on the instructions between.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from thunkwright.errors import ShapeError, UnsupportedError
 from thunkwright.expand.arrays import Array
@@ -13,6 +13,7 @@ from thunkwright.expand.dynamic.boundary import is_dynamic, static_shape
 from thunkwright.expand.dynamic.rules import RULES, Padded, Site, reshaped
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
 from thunkwright.ir.dtypes import S32
+from thunkwright.ir.graph import called_from
 
 Value = Padded | list["Value"]
 
@@ -22,7 +23,7 @@ _SIZE_CALLS = ("PadToStatic", "SliceToDynamic")
 
 def pin_result_shape(module: Module) -> bool:
     """Keep the dynamic dimensions that the result declares, which passes that replace the root would lose."""
-    if not _involves_sizes(module):
+    if not _involves_sizes(module.instructions()):
         return False
     root = module.entry.root
     module.entry.root = Builder(module.entry, root).add(ops.OptBarrier(), root)
@@ -31,7 +32,7 @@ def pin_result_shape(module: Module) -> bool:
 
 def pad_dynamic_shapes(module: Module) -> bool:
     """Make every shape static. A dynamic parameter or result of the entry becomes a tuple: see `static_shape`."""
-    if not _involves_sizes(module):
+    if not _involves_sizes(module.instructions()):
         return False
     entry = _Rebuilt(module.entry, [parameter.shape for parameter in module.entry.parameters])
     declared = module.entry.root.shape
@@ -47,14 +48,33 @@ def pad_dynamic_shapes(module: Module) -> bool:
     return True
 
 
-def _involves_sizes(module: Module) -> bool:
+def _involves_sizes(instrs: Iterable[Instr]) -> bool:
     return any(
         instr.shape.dynamic
         or type(instr.op) in _SIZE_OPS
         or (type(instr.op) is ops.CustomCall and _target(instr) in _SIZE_CALLS)
         or (instr.shape.elements and is_dynamic(instr.shape))
-        for instr in module.instructions()
+        for instr in instrs
     )
+
+
+def _with_static_callees(instr: Instr) -> ops.Op:
+    """A reducer or the step of a scan may use sizes within itself. Loops and branches also pass them on."""
+
+    def static(callee: Computation) -> Computation:
+        if not _involves_sizes(x for computation in called_from([callee]) for x in computation.instructions):
+            return callee
+        rebuilt = _Rebuilt(callee, [parameter.shape for parameter in callee.parameters])
+        if any(map(is_dynamic, [_shape_of(rebuilt.result), *(x.shape for x in callee.parameters)])):
+            raise UnsupportedError(
+                f"{instr.op.opcode} cannot pass dynamic arrays to or from {callee.name} (in {instr.name})",
+                location=instr.location,
+                remedy="make the array static with PadToStatic, and mask its padding",
+            )
+        return rebuilt.finish(_shape_of(rebuilt.result))
+
+    passes_sizes = isinstance(instr.op, ops.While | ops.Conditional)
+    return instr.op.map_called(static) if instr.op.called and not passes_sizes else instr.op
 
 
 def _target(instr: Instr) -> str:
@@ -115,7 +135,7 @@ class _Rebuilt:
                 parameter = b.computation.add(instr.op, (), static_shape(shape), like=instr)
                 values[instr] = _unpacked(Array(b, parameter), shape)
             else:
-                values[instr] = self._visit(Site(b, instr), [values[x] for x in instr.operands])
+                values[instr] = self._visit(Site(b, instr, _with_static_callees(instr)), [values[x] for x in instr.operands])
         self.result = values[original.root]
 
     def finish(self, shape: Shape) -> Computation:
@@ -126,7 +146,7 @@ class _Rebuilt:
         return computation
 
     def _visit(self, site: Site, operands: list[Value]) -> Value:
-        b, op = self.b, site.instr.op
+        b, op = self.b, site.op
         match op, operands:
             case ops.Tuple(), _:
                 return operands

@@ -34,14 +34,14 @@ class Padded(NamedTuple):
 class Site:
     """An instruction that is being made static."""
 
-    def __init__(self, b: Builder, instr: Instr) -> None:
-        self.b, self.instr = b, instr
+    def __init__(self, b: Builder, instr: Instr, op: ops.Op) -> None:
+        self.b, self.instr, self.op = b, instr, op
         self.shape = instr.shape.map_leaves(lambda leaf: Shape(leaf.dtype, leaf.dims))
 
     def emit(self, *operands: Array) -> Array:
         """The same op on static operands."""
         instrs = [x.instr for x in operands]
-        return Array(self.b, self.b.computation.add(self.instr.op, instrs, self.shape, like=self.instr))
+        return Array(self.b, self.b.computation.add(self.op, instrs, self.shape, like=self.instr))
 
     def require(self, holds: object, what: str) -> None:
         if not holds:
