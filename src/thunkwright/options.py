@@ -78,6 +78,7 @@ class Options:
     dump_modules: str = ".*"  # these three are regular expressions
     dump_pipelines: str = ".*"
     dump_passes: str = ".*"
+    after_pass: tuple[Callable[..., Any], ...] = ()  # each is called with the module and the record of every pass
 
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
