@@ -17,9 +17,9 @@ HostFunction = Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]
 
 
 class Call(NamedTuple):
-    """A kernel or a Python function, with its buffers."""
+    """A kernel, an operation or a Python function, with its buffers. With no callee, it only keeps them alive."""
 
-    callee: Kernel | HostFunction
+    callee: Kernel | tree.Operation | HostFunction | None
     inputs: Sequence[View]
     outputs: Sequence[View]
 
@@ -57,6 +57,7 @@ class _Emission:
     allocation_of: dict[Buffer, tree.Allocation] = dataclasses.field(default_factory=dict)
     offsets: dict[Buffer, int] = dataclasses.field(default_factory=dict)
     lifetimes: dict[Buffer, Lifetime] = dataclasses.field(default_factory=dict)
+    _numbers: dict[Buffer, int] = dataclasses.field(default_factory=dict)
     _touched: list[Buffer] = dataclasses.field(default_factory=list)
     _now: int = 0
 
@@ -68,7 +69,8 @@ class _Emission:
 
     def _slice(self, view: View) -> tree.Slice:
         home = view.buffer.home
-        return tree.Slice(self.allocation(home), self.offsets.get(home, 0), view.shape, view.buffer.size)
+        number = self._numbers.setdefault(home, len(self._numbers))
+        return tree.Slice(self.allocation(home), self.offsets.get(home, 0), view.shape, view.buffer.size, number)
 
     def _touch(self, *views: View) -> None:
         self._now += 1
@@ -83,7 +85,7 @@ class _Emission:
 
     def _step(self, step: Step) -> list[Callable[[], tree.Thunk]]:
         if isinstance(step, Run):
-            return [self._call(step.instr.name, call) for call in self.emitter.calls(step)]
+            return [build for call in self.emitter.calls(step) for build in self._call(step.instr.name, call)]
         if isinstance(step, Move):
             self._touch(step.source, step.destination)
             return [lambda: tree.Copy(self._slice(step.source), self._slice(step.destination), annotation=step.name)]
@@ -92,18 +94,22 @@ class _Emission:
             branches = [self.sequence(branch) for branch in step.branches]
             return [lambda: tree.Conditional(self._slice(step.selector), [b() for b in branches], annotation=step.name)]
         call = self.emitter.loop_as_call(step)
-        return [self._call(step.name, call) if call else self._loop(step)]
+        return self._call(step.name, call) if call else [self._loop(step)]
 
-    def _call(self, name: str, call: Call) -> Callable[[], tree.Thunk]:
+    def _call(self, name: str, call: Call) -> list[Callable[[], tree.Thunk]]:
         self._touch(*call.inputs, *call.outputs)
+        if (callee := call.callee) is None:
+            return []
 
         def build() -> tree.Thunk:
             inputs, outputs = (list(map(self._slice, views)) for views in (call.inputs, call.outputs))
-            if isinstance(call.callee, Kernel):
-                return tree.Launch(call.callee, inputs, outputs, annotation=name)
-            return tree.HostCall(call.callee, inputs, outputs, annotation=name)
+            if isinstance(callee, Kernel):
+                return tree.Launch(callee, inputs, outputs, annotation=name)
+            if isinstance(callee, tree.Operation):
+                return tree.StreamCall(callee, inputs, outputs, annotation=name)
+            return tree.HostCall(callee, inputs, outputs, annotation=name)
 
-        return build
+        return [build]
 
     def _loop(self, loop: Loop) -> Callable[[], tree.Thunk]:
         start, first_touch = self._now, len(self._touched)

@@ -1,5 +1,6 @@
 """The thunk tree, and the memory that it names."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -35,6 +36,7 @@ class Slice:
     offset: int
     shape: Shape
     size: int
+    buffer: int = 0  # tells apart the buffers that take turns in one allocation
 
     def __str__(self) -> str:
         return f"{self.shape}@{self.allocation.index}+{self.offset}"
@@ -178,9 +180,61 @@ class HostCall(Thunk):
         return self.outputs
 
 
+class Operation(ABC):
+    """Work for a GPU's stream that is no kernel of ours: a library's routine, a collective or a user's kernel."""
+
+    capturable = True  # whether a graph may record it
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """One line."""
+
+
+@dataclass(eq=False)
+class StreamCall(Thunk):
+    """Puts an operation on the stream, with the addresses of `inputs` and `outputs`."""
+
+    operation: Operation
+    inputs: list[Slice]
+    outputs: list[Slice]
+
+    @property
+    def reads(self) -> Sequence[Slice]:
+        return self.inputs
+
+    @property
+    def writes(self) -> Sequence[Slice]:
+        return self.outputs
+
+    def details(self) -> str:
+        return f"{self.operation} {super().details()}"
+
+
+@dataclass(eq=False)
+class AsyncStart(Thunk):
+    """Runs `body` on a side stream, once all that comes before has run. Stream 0 is the main one."""
+
+    body: Sequential
+    stream: int
+
+    @property
+    def children(self) -> Sequence[Sequential]:
+        return (self.body,)
+
+    def details(self) -> str:
+        return f"on stream {self.stream}"
+
+
+@dataclass(eq=False)
+class AsyncDone(Thunk):
+    """What follows waits for the body of `start`, which is earlier in the same sequence."""
+
+    start: AsyncStart
+
+
 @dataclass(eq=False)
 class CommandBuffer(Thunk):
-    """Thunks that need no Python, which the native driver runs in one go."""
+    """Thunks that need no Python, which run in one go: by the native driver, or as a CUDA graph."""
 
     commands: Sequential
 
