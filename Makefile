@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format fuzz bench clean
+.PHONY: demo test lint format fuzz bench gpu clean
 
 demo: .venv/core.stamp
 	$(BIN)/python examples/transformer.py
@@ -25,6 +25,10 @@ fuzz: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: .venv/dev.stamp
+	$(BIN)/pip install --quiet --editable '.[cuda]' 'jax[cuda13]'
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv build dist src/*.egg-info

@@ -56,11 +56,12 @@ class Options:
     passes: tuple[PassOrName, ...] = ()  # run after inlining and a first simplification
     thunk_passes: tuple[Callable[..., Any], ...] = ()
 
+    profile_to: str = ""  # a folder for a table of times and a trace, written at exit
     check_nan: Literal["off", "warn", "fail"] = "off"  # name the first op that makes a NaN
     check_inf: Literal["off", "warn", "fail"] = "off"
     checksums_to: str = ""  # a folder for each run's log of the checksums of buffers
     save_buffers_to: str = ""  # a folder for what each thunk writes
-    debug_thunk_ids: tuple[str, ...] = ()  # limits those four to some thunks: each N or FIRST:LAST
+    debug_thunk_ids: tuple[str, ...] = ()  # limits the last four to some thunks: each N or FIRST:LAST
     debug_thunk_names: tuple[str, ...] = ()  # the same, by regular expressions
 
     disable_all_passes: bool = False
@@ -78,7 +79,8 @@ class Options:
     dump_modules: str = ".*"  # these three are regular expressions
     dump_pipelines: str = ".*"
     dump_passes: str = ".*"
-    after_pass: tuple[Callable[..., Any], ...] = ()  # each is called with the module and the record of every pass
+    before_pass: tuple[Callable[..., Any], ...] = ()  # each is called with the module and the record of every pass
+    after_pass: tuple[Callable[..., Any], ...] = ()
 
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
@@ -101,6 +103,10 @@ class Options:
                 re.compile(getattr(self, name))
             except re.error as error:
                 raise OptionError(f"{name} is not a regular expression: {error}") from None
+
+    @property
+    def watches_thunks(self) -> bool:
+        return self.check_nan != "off" or self.check_inf != "off" or bool(self.checksums_to or self.save_buffers_to)
 
     @staticmethod
     def resolve(**given: Any) -> "Options":

@@ -123,7 +123,7 @@ class _Emitter:
         return DeviceEmitter(self._module)
 
     def loop_as_call(self, loop: Loop) -> Call | None:
-        return serial.loop_as_call(loop, self.calls)
+        return None if self._options.watches_thunks else serial.loop_as_call(loop, self.calls)
 
     def _find(self, instr: Instr) -> Implementation:
         key = _fingerprint(instr), instr.parent is self._entry
