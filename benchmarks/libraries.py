@@ -77,18 +77,22 @@ def row(text, rounds, seconds):
     shapes = [parameter.shape for parameter in tw.parse(text).entry.parameters]
     arguments = [random.standard_normal(shape.dims).astype(shape.dtype.numpy) for shape in shapes]
     executables = [tw.compile(text, libraries=choice) for choice in ("none", "onednn", "xnnpack", "auto")]
-    turns = [[median_time(executable, arguments, seconds) for executable in executables] for _ in range(rounds)]
-    ours, onednn, xnnpack, default = map(statistics.median, zip(*turns, strict=True))
+    times = np.empty((rounds, len(executables)))
+    for turn in times:
+        for side in random.permutation(len(executables)):
+            turn[side] = median_time(executables[side], arguments, seconds)
+    ours, onednn, xnnpack, default = np.median(times, axis=0)
+    behind = np.median(times[:, -1] / times[:, int(onednn < ours)])  # within a round, so that drift cancels
     _, has_onednn, has_xnnpack, _ = (library_in(executable) != "ours" for executable in executables)
     shown = [ours, has_onednn and onednn, has_xnnpack and xnnpack, default]
     cells = [f"{1e6 * t:,.{int(t < 1e-4)}f}" if t else "-" for t in shown]
-    return [*cells, library_in(executables[-1]), f"{default / min(ours, onednn):.2f}"]
+    return [*cells, library_in(executables[-1]), f"{behind:.2f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.libraries", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.04, help="for each side in each round")
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--seconds", type=float, default=0.01, help="for each side in each round")
     args = parser.parse_args()
     os.environ["THUNKWRIGHT_CACHE"] = "off"
     print("| Microseconds | Ours | oneDNN | XNNPACK | Default | It chose | Default / best allowed |")
