@@ -137,10 +137,14 @@ def _unescape(found: re.Match[bytes]) -> bytes:
     return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
 
 
+def unescaped(quoted: str) -> bytes:
+    return _ESCAPE.sub(_unescape, quoted[1:-1].encode())
+
+
 def _read_string(scanner: Scanner) -> str:
     start = scanner.skip()
     try:
-        return _ESCAPE.sub(_unescape, scanner.string()[1:-1].encode()).decode()
+        return unescaped(scanner.string()).decode()
     except UnicodeError:
         scanner.fail("this string is not UTF-8", start)
 

@@ -10,6 +10,7 @@ from thunkwright.errors import LimitError, Location, ParseError, Source, Unsuppo
 from thunkwright.ir import DType, Shape, dtypes
 from thunkwright.ir.ops import ConvLabels
 from thunkwright.text import limits
+from thunkwright.text.sources import is_installed
 from thunkwright.text.stablehlo.dense import Dense
 from thunkwright.text.stablehlo.scanner import NAME, SPACE, STRING, Scanner, token, unquote
 from thunkwright.text.stablehlo.tree import Attributes, Origin, Program, Signature, Symbol
@@ -302,7 +303,8 @@ class AttributeParser(Scanner):
             caller = self._place()
             self.expect(")")
             self.ascend()
-            return Origin(file=callee.file or caller.file, line=callee.line if callee.file else caller.line)
+            best = min(callee, caller, key=lambda origin: (not origin.file, is_installed(origin.file)))
+            return Origin(file=best.file, line=best.line)
         if self.accept("fused"):
             if self.at("<"):
                 self.skip_brackets()

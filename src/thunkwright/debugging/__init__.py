@@ -1,0 +1,1 @@
+"""Looking inside a run: the profiler, and the thunk passes that check, sum and save buffers."""

@@ -1,0 +1,115 @@
+"""The line of the user's program that an instruction came from, as its metadata tells."""
+
+import functools
+import linecache
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from thunkwright.ir import Computation, Instr, Module
+from thunkwright.text.attributes import unescaped
+from thunkwright.text.scanner import STRING
+
+_FIELD = re.compile(rf"(\w++)\s*=\s*({STRING}|\d++)")
+_TABLE_PART = re.compile(rf"([A-Za-z]++)|(\d++)\s++({STRING}|\{{[^{{}}]*+\}})")
+_SOURCE_FIELDS = ("source_file", "source_line", "stack_frame_id")
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    @property
+    def code(self) -> str:
+        """The text of the line, if it is in a notebook's cell or in a Python file on this machine."""
+        is_python = self.file in linecache.cache or (self.file.endswith(".py") and os.path.isfile(self.file))
+        return linecache.getline(self.file, self.line).strip() if is_python else ""
+
+    def __str__(self) -> str:
+        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line}"
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to a library, so that the line which called it says more."""
+    return "/site-packages/" in file or "/dist-packages/" in file
+
+
+def op_name(instr: Instr) -> str:
+    """What the front end calls the op, as in `jit(loss)/jit(softmax)/exp`, or ""."""
+    return _text(_fields(instr.attributes.get("metadata", "")).get("op_name", ""))
+
+
+def inlined(attributes: Mapping[str, str], call: Mapping[str, str]) -> Mapping[str, str]:
+    """The attributes of a callee's instruction in its caller. JAX gives a line to a call of `softmax`, not its ops."""
+    if "metadata" not in call:
+        return attributes
+    return {**attributes, "metadata": _inlined_metadata(attributes.get("metadata", ""), call["metadata"])}
+
+
+@functools.lru_cache(maxsize=4096)
+def _inlined_metadata(own: str, call: str) -> str:
+    inner, outer = _fields(own), _fields(call)
+    has_source = "stack_frame_id" in inner or not is_installed(inner.get("source_file", "/site-packages/"))
+    if has_source or not (source := {key: outer[key] for key in _SOURCE_FIELDS if key in outer}):
+        return own or call
+    names = "/".join(fields["op_name"][1:-1] for fields in (outer, inner) if "op_name" in fields)
+    merged = ({"op_name": f'"{names}"'} if names else {}) | source
+    return "{" + " ".join(f"{key}={value}" for key, value in merged.items()) + "}"
+
+
+class SourceLines:
+    """Reads `source_file` and `source_line`, or `stack_frame_id` and the module's tables."""
+
+    def __init__(self, module: Module) -> None:
+        self._callers: dict[Computation, Instr] = {
+            callee: caller for each in module.computations() for caller in each.callers for callee in caller.op.called
+        }
+        self._tables: dict[tuple[str, int], str] = {}
+        title = ""
+        for heading, number, row in _TABLE_PART.findall(module.preamble):
+            title = heading or title
+            self._tables[title, _number(number)] = row
+        # Some versions of XLA print a parent's number plus one, which makes the first frame its own parent.
+        self._parent_excess = _number(self._row("StackFrames", 1).get("parent_frame_id", ""))
+        self._known: dict[str, SourceLine | None] = {}
+
+    def of(self, instr: Instr) -> SourceLine | None:
+        """The innermost line outside installed libraries. An op with no line takes that of the loop or call it is in."""
+        within: Instr | None = instr
+        fallback = None
+        while within:
+            if (metadata := within.attributes.get("metadata", "")) not in self._known:
+                stack = list(self._stack(_fields(metadata)))
+                self._known[metadata] = min(stack, key=lambda line: is_installed(line.file), default=None)
+            if (found := self._known[metadata]) and not is_installed(found.file):
+                return found
+            within, fallback = self._callers.get(within.parent), fallback or found
+        return fallback
+
+    def _row(self, title: str, number: int) -> Mapping[str, str]:
+        return _fields(self._tables.get((title, number), ""))
+
+    def _stack(self, fields: Mapping[str, str]) -> Iterator[SourceLine]:
+        if file := _text(fields.get("source_file", "")):
+            yield SourceLine(file, _number(fields.get("source_line", "")))
+        number = _number(fields.get("stack_frame_id", ""))
+        while frame := self._row("StackFrames", number):
+            place = self._row("FileLocations", _number(frame.get("file_location_id", "")))
+            if file := _text(self._tables.get(("FileNames", _number(place.get("file_name_id", ""))), "")):
+                yield SourceLine(file, _number(place.get("line", "")))
+            parent = _number(frame.get("parent_frame_id", "")) - self._parent_excess
+            number = parent if parent < number else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _fields(text: str) -> Mapping[str, str]:
+    return dict(_FIELD.findall(text))
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) < 20 else 0
+
+
+def _text(quoted: str) -> str:
+    return unescaped(quoted).decode(errors="replace") if quoted.startswith('"') else ""
