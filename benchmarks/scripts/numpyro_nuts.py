@@ -25,15 +25,20 @@ features, groups = random.standard_normal((2000, 10), np.float32), random.intege
 logits = features @ random.standard_normal(10) + random.standard_normal(20)[groups]
 outcomes = (random.logistic(size=2000) < logits).astype(np.float32)
 
-mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=1000, progress_bar=False, jit_model_args=True)
-mcmc.warmup(jax.random.key(0), features, groups, outcomes)
+
+@jax.jit
+def sample(key, features, groups, outcomes):
+    mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=700, progress_bar=False)
+    mcmc.run(key, features, groups, outcomes)
+    return mcmc.get_samples()
+
+
 times = []
-for _ in range(4):
+for key in jax.random.split(jax.random.key(0), 6):
     start = time.perf_counter()
-    mcmc.run(mcmc.last_state.rng_key, features, groups, outcomes, extra_fields=["num_steps"])
-    steps = int(mcmc.get_extra_fields()["num_steps"].sum())
-    times.append((time.perf_counter() - start) / steps)  # for each leapfrog step, since chains differ in how many
+    samples = jax.block_until_ready(sample(key, features, groups, outcomes))
+    times.append(time.perf_counter() - start)
 
 # Chains part ways at the first difference in rounding, so only their statistics agree.
-means = mcmc.get_samples()["slopes"].mean(0).tolist()
+means = samples["slopes"].mean(0).tolist()
 print(json.dumps({"result": means, "tolerance": 2e-2, "steady": statistics.median(times[1:])}))
