@@ -1,5 +1,8 @@
 """Passes that take whatever a module holds down to the few ops that backends implement."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 from thunkwright.expand import composite, linalg, random
 from thunkwright.expand.asynchronous import expand_asynchronous_ops, expand_fusions
 from thunkwright.expand.collectives import expand_collectives
@@ -12,7 +15,7 @@ from thunkwright.expand.newer_ops import expand_newer_ops
 from thunkwright.expand.regions import expand_regions
 from thunkwright.expand.shards import expand_shard_maps
 from thunkwright.expand.special import expand_special_functions
-from thunkwright.ir import Module, ops
+from thunkwright.ir import Instr, Module, ops
 from thunkwright.options import Options
 from thunkwright.passes import Context, PassLike, Pipeline, Rules, inline_calls, register
 
@@ -47,8 +50,8 @@ class _IfUnusual(Pipeline):
         return super().apply(module, context)
 
 
-def for_interpreter(options: Options) -> list[PassLike]:
-    """What every backend needs. It leaves a static, row-major module, with no calls."""
+def for_interpreter(options: Options, kept: Callable[[Instr], object] | None = None) -> list[PassLike]:
+    """What every backend needs. It leaves a static, row-major module, with no calls but the `kept` library calls."""
     unusual: list[PassLike] = [
         FillElidedConstants(options.random_constants),
         pin_result_shape,
@@ -57,7 +60,7 @@ def for_interpreter(options: Options) -> list[PassLike]:
         expand_shard_maps,
         expand_asynchronous_ops,
         expand_collectives,
-        expand_library_calls,
+        functools.partial(expand_library_calls, kept=kept),
         expand_special_functions,
         expand_fusions,
         drop_layouts,
@@ -68,9 +71,12 @@ def for_interpreter(options: Options) -> list[PassLike]:
     return [_IfUnusual("expand_unusual_ops", unusual), drop_layouts, inline_calls]
 
 
-def for_native(options: Options) -> list[PassLike]:
-    """Also expands the ops that only the interpreter has rules for."""
-    return [*for_interpreter(options), expand_to_data_movement, expand_newer_ops, expand_composite_ops, expand_regions]
+def for_native(
+    options: Options, kept: Callable[[Instr], object] | None = None, handover: Sequence[PassLike] = ()
+) -> list[PassLike]:
+    """Also expands the ops that only the interpreter has rules for, once `handover` has given some to libraries."""
+    rest: list[PassLike] = [expand_to_data_movement, expand_newer_ops, expand_composite_ops, expand_regions]
+    return [*for_interpreter(options, kept), *handover, *rest]
 
 
 for _pass in (

@@ -1,5 +1,7 @@
 """Custom calls that XLA and JAX put in a module, as plain HLO. Any other target is left to the backend."""
 
+from collections.abc import Callable
+
 import ml_dtypes
 
 from thunkwright.errors import Error, ShapeError
@@ -11,12 +13,14 @@ from thunkwright.ir import Instr, Module, Shape, ops
 __all__ = ["attention", "blas", "convolutions", "expand_library_calls", "markers", "sorting", "tridiagonal"]
 
 
-def expand_library_calls(module: Module) -> bool:
-    """Replace markers and calls of GPU libraries by what they compute."""
+def expand_library_calls(module: Module, kept: Callable[[Instr], object] | None = None) -> bool:
+    """Replace markers and calls of GPU libraries by what they compute, but for those that are `kept`."""
     changed = False
     for computation in module.computations():
         for instr in computation.callers:
             if isinstance(instr.op, ops.CustomCall) and instr.op.custom_call_target in EXPANSIONS:
+                if kept and instr in computation and kept(instr):
+                    continue
                 if instr in computation:
                     computation.replace(instr, _expand(LibraryCall(instr, instr.op.custom_call_target)))
                 changed = True
