@@ -11,7 +11,7 @@ import pytest
 from support.devices import backends
 
 import thunkwright as tw
-from thunkwright.cli.values import flatten
+from thunkwright.tools.values import flatten
 
 ARCHIVE = Path(__file__).parents[3] / "shared/corpus/stablehlo-interpret.tar.xz"
 TENSOR = r"tensor<[^<>]*>"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import thunkwright as tw
-from thunkwright.cli.values import arguments, flatten, require_agreement
+from thunkwright.tools.values import arguments, flatten, require_agreement
 
 CASES = Path(__file__).parents[3] / "shared/spec/thunk-cases"
 NAMES = sorted(path.stem for path in CASES.glob("*.hlo") if ".plain" not in path.name)

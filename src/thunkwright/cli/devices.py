@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 import thunkwright as tw
-from thunkwright.cli import values
 from thunkwright.ir import Module, ops
+from thunkwright.tools import values
 
 
 def own_rank(executable: tw.Executable) -> int | None:

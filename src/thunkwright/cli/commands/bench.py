@@ -9,10 +9,11 @@ from typing import Any
 import click
 
 import thunkwright as tw
-from thunkwright.cli import devices, timing, values
+from thunkwright.cli import devices, timing
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.errors import UnsupportedError
+from thunkwright.tools import values
 
 
 @command("bench")

@@ -4,9 +4,10 @@ import contextlib
 
 import click
 
-from thunkwright.cli import devices, values
+from thunkwright.cli import devices
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
+from thunkwright.tools import values
 
 
 @command("run")

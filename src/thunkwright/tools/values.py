@@ -1,4 +1,4 @@
-"""Arguments and results on the command line: making, reading, showing, comparing and saving them."""
+"""The arguments and results of a program: making, reading, showing, comparing and saving them."""
 
 import contextlib
 import os
@@ -97,11 +97,14 @@ def describe(results: Sequence[Array], title: str = "result") -> str:
     return "".join(lines)
 
 
-def require_agreement(results: Sequence[Array], expected: Sequence[Array], whose: str) -> None:
+def require_agreement(
+    results: Sequence[Array], expected: Sequence[Array], whose: str, tolerance: float | None = None
+) -> None:
+    """`tolerance` is relative, and by default suits each type. With 0, even the sign of a zero counts."""
     if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in expected]:
         raise Error(f"the results have other shapes or types than those of {whose}", cause="check")
     for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-        if (wrong := ~_agrees(got, wanted)).any():
+        if (wrong := ~_agrees(got, wanted, tolerance)).any():
             first = tuple(np.argwhere(wrong)[0].tolist())
             raise Error(
                 f"result {number} differs from that of {whose} in {wrong.sum()} of {wrong.size} elements: "
@@ -110,17 +113,19 @@ def require_agreement(results: Sequence[Array], expected: Sequence[Array], whose
             )
 
 
-def _agrees(got: Array, wanted: Array) -> Array:
+def _agrees(got: Array, wanted: Array, tolerance: float | None) -> Array:
     """Sums may be taken in any order, so an element that cancels is judged against the typical size."""
     dtype = dtypes.from_numpy(wanted.dtype).real
     if not dtype.is_float:
         return np.asarray(got == wanted)
-    tolerance = _TOLERANCES.get(dtype) or min(0.25, 4 * float(ml_dtypes.finfo(dtype.numpy).eps))
+    if tolerance is None:
+        tolerance = _TOLERANCES.get(dtype) or min(0.25, 4 * float(ml_dtypes.finfo(dtype.numpy).eps))
     with np.errstate(all="ignore"):
         got, wanted = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (got, wanted))
         sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
         typical = float(np.median(sizes)) if sizes.size else 1.0
-        return np.asarray(np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True))
+        close = np.asarray(np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True))
+    return close if tolerance else close & ((wanted != 0) | (np.signbit(got.real) == np.signbit(wanted.real)))
 
 
 def save(file: IO[bytes], results: Sequence[Array]) -> None:
