@@ -43,14 +43,15 @@ def _key(target: Target, parts: Iterable[str | cache.Blob]) -> str:
     return digest.hexdigest()
 
 
-def runtime_key() -> str:
-    return _key(find_target(threads=1), ["runtime"])
+def runtime_key(part: str = "core") -> str:
+    return _key(find_target(threads=1), ["runtime", part])
 
 
 def program_key(program: Module | str, options: Options, target: Target) -> str | None:
     """None if the cache is off, or if the compile has to run: it writes dumps or reports, or runs the user's code."""
     passes = sys.modules.get("thunkwright.passes")  # if it is not loaded, no rule has been added to it
-    runs_users_code = options.passes or options.thunk_passes or (passes and passes.simplify.has_users_rules)
+    hooks = options.passes or options.thunk_passes or options.before_pass or options.after_pass
+    runs_users_code = hooks or (passes and passes.simplify.has_users_rules)
     if cache.folder() is None or options.dump_to or options.report_libraries or runs_users_code:
         return None
     if options.latency_profile:  # the file may have changed

@@ -31,10 +31,13 @@ def nest(shape: Shape, leaves: Iterator[Any]) -> Any:
 class Signature:
     """An entry computation's parameters. `donated` holds the numbers of those that a call may overwrite."""
 
-    def __init__(self, names: Sequence[str], shapes: Sequence[Shape], donated: Collection[int] = ()) -> None:
+    def __init__(
+        self, names: Sequence[str], shapes: Sequence[Shape], donated: Collection[int] = (), result: Shape | None = None
+    ) -> None:
         self.names = list(names)
         self.shapes = list(shapes)
         self.donated = donated
+        self.result = result  # given by a backend whose `module` is slow to get
 
     def check(self, *arguments: Any) -> list[Array]:
         """The leaves of `arguments`, depth first, as aligned row-major arrays. A donated one is safe to write."""

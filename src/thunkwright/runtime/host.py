@@ -4,9 +4,10 @@ import ctypes
 import os
 import sys
 import threading
+import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
@@ -21,8 +22,8 @@ from thunkwright.runtime.core.language import WORD, Procedure
 from thunkwright.target import find_target
 
 EXPORTS = (
-    entry.call_program, entry.new_array, driver.execute, driver.poll, driver.copy_part, blocks.drain,
-    *blocks.NUMPY_ALLOCATOR,
+    entry.call_program, entry.new_array, entry.share_block, entry.take_block, driver.execute, driver.poll,
+    driver.copy_part, blocks.drain, *blocks.NUMPY_ALLOCATOR,
 )  # fmt: skip
 
 _METH_FASTCALL = 0x80
@@ -42,6 +43,14 @@ def aligned_zeros(size: int, alignment: int = 128) -> Array:
 
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+add_reference = _python_function("Py_IncRef", None, ctypes.py_object)
+
+
+def new_capsule(pointer: int, name: int) -> object:
+    """The C string at `name` has to outlive it."""
+    return _python_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)(pointer, name, None)
 
 
 def _numpy_symbols() -> dict[str, int]:
@@ -64,14 +73,13 @@ class Host:
             blocks.HEAP_SYMBOL: self._heap,
             entry.ALLOCATOR_SYMBOL: self._allocator,
         }
-        imports = _numpy_symbols() | {name: address_of(array) for name, array in state.items()}
-        self._library = Library(code, [procedure.routine.name for procedure in EXPORTS], imports)
+        self._imports = _numpy_symbols() | {name: address_of(array) for name, array in state.items()}
+        self._library = self.link(code, EXPORTS)
 
         # NumPy's PyDataMem_Handler: a name, a version in its last byte, a context and four functions.
         functions = np.array([0, *map(self.address, blocks.NUMPY_ALLOCATOR)], np.int64)
         self._handler = np.frombuffer(_NAME.raw.ljust(127, b"\0") + b"\1" + functions.tobytes(), np.int64).copy()
-        new_capsule = _python_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
-        self._capsule = new_capsule(address_of(self._handler), _CAPSULE_NAME, None)
+        self._capsule = new_capsule(address_of(self._handler), ctypes.addressof(_CAPSULE_NAME))
         self._allocator[0] = id(self._capsule)
         self._method = np.array([ctypes.addressof(_NAME), self.address(entry.call_program), _METH_FASTCALL, 0])
         self._new_builtin = _python_function(
@@ -80,12 +88,25 @@ class Host:
 
         self.execute = self._function(driver.execute, ctypes.c_int64)
         self._new_array = self._function(entry.new_array, ctypes.py_object)
+        self.share_block = self._function(entry.share_block, ctypes.py_object)
+        self._take_block = self._function(entry.take_block, ctypes.c_int64)
         self._drain = self._function(blocks.drain, None)
         self._demand = 0
         self._most_idle = linux.memory_bytes() // 4
-        os.register_at_fork(after_in_child=lambda: self._pool.fill(0))
+        os.register_at_fork(after_in_child=self._forget_threads)
         # Workers and results outlive the interpreter's modules, so none of this may ever be freed.
-        _python_function("Py_IncRef", None, ctypes.py_object)((self, _NAME, _CAPSULE_NAME))
+        add_reference((self, _NAME, _CAPSULE_NAME))
+
+    def _forget_threads(self) -> None:
+        self._pool.fill(0)
+        if self._heap[0]:  # another thread held the mutex, so the free lists may be half changed
+            limit = self.limit_bytes
+            self._heap.fill(0)
+            self._heap[blocks.Heap.words["limit"]] = limit
+
+    def link(self, code: Code, exports: Iterable[Procedure], imports: Mapping[str, int] | None = None) -> Library:
+        """Load procedures that share this process's threads and memory pool."""
+        return Library(code, [procedure.routine.name for procedure in exports], {**self._imports, **(imports or {})})
 
     def address(self, procedure: Procedure) -> int:
         return self._library[procedure.routine.name]
@@ -99,12 +120,25 @@ class Host:
         function: Callable[..., Any] = self._new_builtin(address_of(self._method), (plan, *kept_alive), None)
         return function
 
+    def plan_of(self, function: Callable[..., Any]) -> int:
+        """The address of the plan that `function` runs, or null if it did not come from `builtin`."""
+        is_ours = isinstance(function, types.BuiltinFunctionType) and function.__name__ == _NAME.value.decode()
+        return address_of(cast(Any, function).__self__[0]) if is_ours else 0
+
     def empty(self, size: int) -> Array:
         """Bytes from the pool."""
         leaf = np.array([*entry.Leaf.pack(descr=id(np.dtype(np.uint8)), rank=1, bytes=size), size], np.int64)
         leaf[entry.Leaf.words["dims"]] = address_of(leaf) + entry.Leaf.size
         array: Array = self._new_array(address_of(leaf))
         return array
+
+    def take_block(self, array: Array) -> int:
+        """A block that holds the array, or else a copy of it. The caller becomes an owner."""
+        if not (block := self._take_block(id(array))):
+            copy: Array = np.ndarray(array.shape, array.dtype, self.empty(array.nbytes))
+            copy[...] = array
+            block = self._take_block(id(copy))
+        return int(block)
 
     @property
     def idle_bytes(self) -> int:
@@ -127,9 +161,9 @@ class Host:
             self._drain()
 
 
-def build_code() -> Code:
+def build_code(exports: Iterable[Procedure] = EXPORTS) -> Code:
     anchor = Function("thunkwright_runtime", [], find_target())
-    for procedure in EXPORTS:
+    for procedure in exports:
         anchor.use(procedure.routine)
     return jit.build([anchor], anchor.target)
 

@@ -33,7 +33,7 @@ class Linked:
 
     def __init__(self, image: Image, host: Host, target: Target, options: Options) -> None:
         self.host = host
-        self.signature = Signature(image.parameter_names, image.parameter_shapes, options.donate)
+        self.signature = Signature(image.parameter_names, image.parameter_shapes, options.donate, image.result_shape)
         self.donated = [
             number in options.donate for number, shape in enumerate(image.parameter_shapes) for _ in shape.leaves()
         ]

@@ -1,4 +1,4 @@
-"""The pool of memory blocks, for results and scratch. The GIL guards it.
+"""The pool of memory blocks, for results and scratch. It needs no GIL.
 
 Fresh pages cost more than most kernels, so a released block waits in a free list for its size class.
 """
@@ -9,7 +9,20 @@ from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import PRED, S64
 from thunkwright.runtime.core import linux
-from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory, round_up, symbol
+from thunkwright.runtime.core.language import (
+    MUTEX_BYTES,
+    WORD,
+    AtomicField,
+    Field,
+    Procedure,
+    Struct,
+    call,
+    holding,
+    leave_if,
+    memory,
+    round_up,
+    symbol,
+)
 
 HEAP_SYMBOL = "thunkwright_heap"
 
@@ -18,9 +31,9 @@ _MAPPED_FROM = 128 << 10  # smaller blocks come from the C library
 
 
 class Heap(Struct):
-    """The heads of the free lists follow it."""
+    """It starts with the mutex that guards it, and the heads of the free lists follow it."""
 
-    limit = Field()  # on `idle`
+    limit = Field(at=MUTEX_BYTES)  # on `idle`
     idle = Field()  # the bytes in the free lists
     mappings = Field()  # how many have ever been made
 
@@ -37,6 +50,7 @@ class Header(Struct, alignment=ALIGNMENT):
     next_free = Field()
     origin = Field()  # what the system returned
     mapped = Field()  # the size of the mapping, or zero if the block came from the C library
+    owners = AtomicField()
 
 
 HEAP_BYTES = Heap.size + _CLASSES * WORD
@@ -75,8 +89,7 @@ def create_block(fn: Function, capacity: Value) -> Value:
 
 
 @Procedure
-def drain(fn: Function) -> None:
-    """Give every idle block back to the system."""
+def free_idle(fn: Function) -> None:
     heap = _heap(fn)
     with fn.loop(0, _CLASSES) as size_class, fn.repeat() as stop_if:
         block = heap.free_lists[size_class]
@@ -92,8 +105,7 @@ def drain(fn: Function) -> None:
 
 
 @Procedure
-def acquire(fn: Function, size: Value) -> Value:
-    """An aligned block, or null."""
+def find_block(fn: Function, size: Value) -> Value:
     heap, size = _heap(fn), intrinsic("umax", size, ALIGNMENT)
     leave_if((size >> 60).ne(0))
     bits = 64 - fn.call("llvm.ctlz.i64", S64, size - 1, fn.constant(PRED, False))
@@ -109,21 +121,56 @@ def acquire(fn: Function, size: Value) -> Value:
         with fn.when(block.ne(0)):
             _header(block).capacity, _header(block).size_class = capacity, size_class
             fn.leave(block)
-        drain(fn)
+        free_idle(fn)
     return fn.index(0)
 
 
 @Procedure
-def release(fn: Function, block: Value) -> None:
+def shelve(fn: Function, block: Value) -> None:
     """At the limit all the older blocks go, since most are of sizes that are no longer asked for."""
     heap, header = _heap(fn), _header(block)
     with fn.when(heap.idle + header.capacity > heap.limit, rare=True):
-        drain(fn)
+        free_idle(fn)
     header.next_free = heap.free_lists[header.size_class]
     heap.free_lists[header.size_class] = block
     heap.idle += header.capacity
     with fn.when(heap.idle > heap.limit, rare=True):
-        drain(fn)
+        free_idle(fn)
+
+
+@Procedure
+def drain(fn: Function) -> None:
+    """Give every idle block back to the system."""
+    with holding(_heap(fn).address):
+        free_idle(fn)
+
+
+@Procedure
+def acquire(fn: Function, size: Value) -> Value:
+    """An aligned block with one owner, or null."""
+    with holding(_heap(fn).address):
+        block = find_block(fn, size)
+    with fn.when(block.ne(0)):
+        _header(block).owners.store(1)
+    return block
+
+
+@Procedure
+def retain(fn: Function, block: Value) -> None:
+    """Add an owner, who has to `release` the block too."""
+    _header(block).owners.add(1)
+
+
+def is_shared(block: Value) -> Value:
+    return _header(block).owners.load() > 1
+
+
+@Procedure
+def release(fn: Function, block: Value) -> None:
+    with fn.when(is_shared(block)):
+        leave_if(_header(block).owners.add(-1).ne(0))
+    with holding(_heap(fn).address):
+        shelve(fn, block)
 
 
 # NumPy's allocator interface. A result owns its block through these, so dropping it needs no Python.

@@ -17,6 +17,7 @@ DONATABLE = READABLE | _WRITEABLE
 
 # A slot is an offset from one of these bases. The parameters' leaves follow, and then the results'.
 NO_BASE, SCRATCH_BASE, CONSTANT_BASE, FIRST_PARAMETER_BASE = range(4)
+LEAVES_OFFSET = Run.size + FIRST_PARAMETER_BASE * WORD  # in the scratch block, of the bases of the leaves
 
 
 class _Object(Struct):
@@ -26,7 +27,8 @@ class _Object(Struct):
     data = Field()  # in a NumPy scalar, the value itself is here
     rank = Field(dtype=S32)
     dims = Field()
-    descr = Field(at=56)
+    base = Field(at=48)
+    descr = Field()
     flags = Field(dtype=S32)
     allocator = Field(at=88)
 
@@ -126,11 +128,8 @@ def _array_over(leaf: Leaf, data: Value) -> _Object:
 
 
 @Procedure
-def new_array(fn: Function, leaf: Value) -> Value:
-    """An array that owns a block of the pool. Null, with MemoryError set, if there is no memory."""
-    block = blocks.acquire(fn, Leaf(leaf).bytes)
-    with fn.when(block.eq(0), rare=True):
-        fn.leave(call(fn, "PyErr_NoMemory"))
+def array_owning(fn: Function, leaf: Value, block: Value) -> Value:
+    """It takes over the caller's share of the block."""
     array = _array_over(Leaf(leaf), block)
     with fn.when(array.address.eq(0), rare=True):
         blocks.release(fn, block)
@@ -140,6 +139,38 @@ def new_array(fn: Function, leaf: Value) -> Value:
     array.allocator = allocator
     array.flags |= _OWNS_DATA
     return array.address
+
+
+@Procedure
+def new_array(fn: Function, leaf: Value) -> Value:
+    """An array that owns a block of the pool. Null, with MemoryError set, if there is no memory."""
+    block = blocks.acquire(fn, Leaf(leaf).bytes)
+    with fn.when(block.eq(0), rare=True):
+        fn.leave(call(fn, "PyErr_NoMemory"))
+    return array_owning(fn, leaf, block)
+
+
+@Procedure
+def share_block(fn: Function, leaf: Value, block: Value) -> Value:
+    """An array that is one more owner of a block."""
+    blocks.retain(fn, block)
+    return array_owning(fn, leaf, block)
+
+
+@Procedure
+def take_block(fn: Function, address: Value) -> Value:
+    """Become an owner of the block that a row-major array starts at. Null if it lies anywhere else."""
+    array, owner = _Object(address), fn.variable(address)
+    leave_if((array.flags & _C_CONTIGUOUS).eq(0))
+    with fn.repeat() as stop_if:
+        base = _Object(_Object(owner.get()).base)
+        stop_if(base.address.eq(0))
+        leave_if(base.type.ne(symbol(fn, "PyArray_Type")))
+        owner.set(base.address)
+    whole = _Object(owner.get())
+    leave_if(whole.allocator.ne(memory(symbol(fn, ALLOCATOR_SYMBOL))[0]) | whole.data.ne(array.data))
+    blocks.retain(fn, array.data)
+    return array.data
 
 
 @Procedure
@@ -162,10 +193,21 @@ def _refuse(plan: Plan) -> Value:
 
 
 @Procedure
-def run_program(fn: Function, plan_address: Value, arguments: Value, scratch: Value) -> Value:
-    """With the arguments bound: the tuple of the results' leaves, or null."""
+def prepare_run(fn: Function, plan_address: Value, scratch: Value) -> None:
+    """Fill in the `Run` and the slots, once the leaves have their addresses."""
     plan, run, bases = Plan(plan_address), Run(scratch), memory(scratch + Run.size)
     bases[NO_BASE], bases[SCRATCH_BASE], bases[CONSTANT_BASE] = 0, scratch, plan.constants
+    run.slots, run.local_end = scratch + plan.slots_offset, scratch + plan.local_end_offset
+    run.local_stride, run.threads, run.float_mode = plan.local_stride, plan.threads, plan.float_mode
+    pairs, slots = memory(plan.slots), memory(run.slots)
+    with fn.loop(0, plan.slot_count) as slot:
+        slots[slot] = bases[pairs[2 * slot]] + pairs[2 * slot + 1]
+
+
+@Procedure
+def run_program(fn: Function, plan_address: Value, arguments: Value, scratch: Value) -> Value:
+    """With the arguments bound: the tuple of the results' leaves, or null."""
+    plan, addresses = Plan(plan_address), memory(scratch + LEAVES_OFFSET)
     results = call(fn, "PyTuple_New", plan.result_count)
     leave_if(results.eq(0))
     with fn.loop(0, plan.result_count) as number:
@@ -173,14 +215,9 @@ def run_program(fn: Function, plan_address: Value, arguments: Value, scratch: Va
         with fn.when(array.eq(0), rare=True):
             call(fn, "Py_DecRef", results)
             fn.leave(_refuse(plan))
-        bases[plan.parameter_count + number + FIRST_PARAMETER_BASE] = _Object(array).data
+        addresses[plan.parameter_count + number] = _Object(array).data
         call(fn, "PyTuple_SetItem", results, number, array)
-
-    run.slots, run.local_end = scratch + plan.slots_offset, scratch + plan.local_end_offset
-    run.local_stride, run.threads, run.float_mode = plan.local_stride, plan.threads, plan.float_mode
-    pairs, slots = memory(plan.slots), memory(run.slots)
-    with fn.loop(0, plan.slot_count) as slot:
-        slots[slot] = bases[pairs[2 * slot]] + pairs[2 * slot + 1]
+    prepare_run(fn, plan_address, scratch)
     with fn.when(execute(fn, scratch, plan.commands).ne(0), rare=True):
         call(fn, "Py_DecRef", results)
         fn.leave(fn.index(0))
@@ -189,7 +226,7 @@ def run_program(fn: Function, plan_address: Value, arguments: Value, scratch: Va
 
 @Procedure
 def bind_and_run(fn: Function, plan_address: Value, arguments: Value, count: Value, scratch: Value) -> Value:
-    plan, addresses = Plan(plan_address), scratch + (Run.size + FIRST_PARAMETER_BASE * WORD)
+    plan, addresses = Plan(plan_address), scratch + LEAVES_OFFSET
     with fn.when(count.eq(plan.argument_count)), fn.when(bind_arguments(fn, plan_address, arguments, addresses).ne(0)):
         overlap = fn.variable(fn.index(0))
         with fn.when(plan.by_address.ne(0)):

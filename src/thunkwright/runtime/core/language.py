@@ -5,7 +5,8 @@ Every value that crosses a call or sits in a struct is a word, an s64. Addresses
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 from thunkwright.codegen.function import Function, Routine
@@ -15,6 +16,7 @@ from thunkwright.ir.dtypes import PRED, S32, S64, DType
 
 Word = Value | int
 WORD = 8
+MUTEX_BYTES = 64  # zeros are an unlocked mutex
 
 
 def memory(address: Value, dtype: DType = S64) -> Pointer:
@@ -54,10 +56,10 @@ def leave_if(condition: Value, result: Word = 0) -> None:
 class Procedure:
     """Decorates `body(fn, *words)`, which returns a word or nothing. Calling it emits a call."""
 
-    def __init__(self, body: Callable[..., Word | None]) -> None:
+    def __init__(self, body: Callable[..., Word | None], name: str = "") -> None:
         self._body = body
         self.arity = body.__code__.co_argcount - 1
-        self.routine = Routine(f"thunkwright_{body.__name__}", (S64,) * self.arity, self._build, S64)
+        self.routine = Routine(f"thunkwright_{name or body.__name__}", (S64,) * self.arity, self._build, S64)
 
     def _build(self, fn: Function) -> None:
         result = self._body(fn, *fn.parameters)
@@ -100,6 +102,14 @@ class Atomic:
 def fence(fn: Function) -> None:
     """Keep earlier stores ahead of later loads."""
     fn.line("fence seq_cst")
+
+
+@contextmanager
+def holding(mutex: Value) -> Iterator[None]:
+    """The body must not leave the procedure."""
+    call(mutex.fn, "pthread_mutex_lock", mutex)
+    yield
+    call(mutex.fn, "pthread_mutex_unlock", mutex)
 
 
 class _Member:

@@ -1,0 +1,48 @@
+"""The two protocol buffers that the plugin writes."""
+
+from collections.abc import Sequence
+
+_NUMBER, _WIDE, _BYTES, _NARROW = 0, 1, 2, 5  # wire types
+
+
+def device_assignment(devices: Sequence[int], replicas: int) -> bytes:
+    """A DeviceAssignmentProto, which lists each partition's replicas."""
+    partitions = len(devices) // replicas
+    columns = (b"".join(_field(1, id_) for id_ in devices[first::partitions]) for first in range(partitions))
+    return _field(1, replicas) + _field(2, partitions) + b"".join(_field(3, column) for column in columns)
+
+
+def module_with_config(module: bytes, replicas: int, partitions: int) -> bytes:
+    """An HloModuleProtoWithConfig. The config repeats the module's signature."""
+    config = _field(1, _bytes_field(module, 4)) + _field(4, replicas) + _field(5, partitions)
+    return _field(1, module) + _field(2, config)
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    if isinstance(value, int):
+        return _varint(number << 3 | _NUMBER) + _varint(value)
+    return _varint(number << 3 | _BYTES) + _varint(len(value)) + value
+
+
+def _bytes_field(message: bytes, wanted: int) -> bytes:
+    position = 0
+
+    def varint() -> int:
+        nonlocal position
+        position += 1
+        low = message[position - 1]
+        return low if low < 128 else low & 127 | varint() << 7
+
+    while True:
+        number, wire_type = divmod(varint(), 8)
+        if wire_type == _NUMBER:
+            varint()
+            continue
+        size = varint() if wire_type == _BYTES else {_WIDE: 8, _NARROW: 4}[wire_type]
+        if number == wanted:
+            return message[position : position + size]
+        position += size
