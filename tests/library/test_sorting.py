@@ -3,8 +3,8 @@ import pytest
 from support.library import X86, module_of, run, shape_of, target_for
 
 from thunkwright import interpreter
+from thunkwright.analysis.orders import find_keys
 from thunkwright.cpu.library import quicksort
-from thunkwright.cpu.library.orders import find_keys
 from thunkwright.ir import Shape, define, dtypes, ops
 
 REAL_TYPES = [d for d in dtypes.BY_NAME.values() if d.kind in ("pred", "signed", "unsigned", "float")]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from thunkwright.analysis.orders import Key, find_keys
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, any_lane, select
 from thunkwright.cpu.library.merge_sort import merge_sort
-from thunkwright.cpu.library.orders import Encoding, Key, find_keys
+from thunkwright.cpu.library.orders import Encoding
 from thunkwright.cpu.library.quicksort import sort_words
 from thunkwright.cpu.library.support import (
     ceil_div,
