@@ -101,7 +101,7 @@ class _Body:
                 given = [view.buffer for view in self._views(argument)]
                 writable = [buffer for buffer in taken.values() if given.count(buffer) == 1]
                 branches.append(self._call(branch, given, writable).finish([view.buffer for view in outputs]))
-            self._steps.append(Branch(instr.name, inputs[0], branches))
+            self._steps.append(Branch(instr, inputs[0], branches))
         elif not isinstance(op, ops.AfterAll):
             self._run_at[self._now] = Run(instr, inputs, outputs)
             self._steps.append(self._run_at[self._now])
@@ -112,9 +112,9 @@ class _Body:
     def _loop(self, instr: Instr, op: ops.While, state: list[Buffer], changing: Collection[Buffer]) -> Loop:
         body = self._call(op.body, state, changing).finish(state)
         if (count := known_trip_count(instr)) is not None and not op.condition.has_side_effect:
-            return Loop(instr.name, [], body, None, count, list(changing))
+            return Loop(instr, [], body, None, count, list(changing))
         condition = self._call(op.condition, state)
-        return Loop(instr.name, condition._steps, body, condition.results[0], None, list(changing))
+        return Loop(instr, condition._steps, body, condition.results[0], None, list(changing))
 
     def _is_spent(self, buffer: Buffer) -> bool:
         return buffer in self._writable and self._busy_until[buffer] <= self._now
@@ -128,7 +128,7 @@ class _Body:
         if alone and self._is_spent(view.buffer):
             return view.buffer
         copy = self._fresh(view.shape)
-        self._steps.append(Move(instr.name, view, View(copy, view.shape)))
+        self._steps.append(Move(instr.name, instr, view, View(copy, view.shape)))
         return copy
 
     def _may_share(self, result: Buffer, old: Buffer) -> bool:
@@ -160,23 +160,23 @@ class _Body:
     def finish(self, destinations: Sequence[Buffer]) -> list[Step]:
         """All steps, ending with the results in `destinations`."""
         placed: dict[Buffer, Buffer] = {}
-        copies: list[tuple[View, Buffer]] = []
-        for view, destination in zip(self.results, destinations, strict=True):
+        copies: list[tuple[Instr, View, Buffer]] = []
+        for (instr, _), view, destination in zip(self._values.results, self.results, destinations, strict=True):
             buffer = view.buffer
             if buffer in self._born and buffer not in placed and self._may_share(buffer, destination):
                 placed[buffer] = destination
                 buffer.move_into(destination)
             elif buffer is not destination:
-                copies.append((view, destination))
+                copies.append((instr, view, destination))
         self._reuse_operands(placed)
-        overwritten = {destination for _, destination in copies}
+        overwritten = {destination for _, _, destination in copies}
         last = []
-        for view, destination in copies:
+        for instr, view, destination in copies:
             if view.buffer in overwritten:  # results that trade places go through a spare buffer
                 spare = View(Buffer(view.buffer.size), view.shape)
-                self._steps.append(Move("swap", view, spare))
+                self._steps.append(Move("swap", instr, view, spare))
                 view = spare
-            last.append(Move("result", view, View(destination, view.shape)))
+            last.append(Move("result", instr, view, View(destination, view.shape)))
         return [*self._steps, *last]
 
     def _reuse_operands(self, placed: dict[Buffer, Buffer]) -> None:

@@ -43,13 +43,14 @@ class Run:
 @dataclass
 class Move:
     name: str
+    instr: Instr  # that needs the copy, or whose value it is
     source: View
     destination: View
 
 
 @dataclass
 class Loop:
-    name: str
+    instr: Instr
     condition: list["Step"]
     body: list["Step"]
     predicate: View | None
@@ -59,7 +60,7 @@ class Loop:
 
 @dataclass
 class Branch:
-    name: str
+    instr: Instr
     selector: View
     branches: list[list["Step"]]
 

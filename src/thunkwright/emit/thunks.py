@@ -10,7 +10,7 @@ from thunkwright.buffers.assign import Assignment
 from thunkwright.buffers.pack import Lifetime, pack
 from thunkwright.buffers.steps import Branch, Buffer, Loop, Move, Run, Step, View
 from thunkwright.codegen.kernel import Kernel
-from thunkwright.ir import Module
+from thunkwright.ir import Instr, Module
 from thunkwright.thunks import tree
 
 HostFunction = Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]
@@ -46,6 +46,10 @@ def emit_program(module: Module, assignment: Assignment, emitter: Emitter, separ
     root = build()
     shapes = [parameter.shape for parameter in module.entry.parameters]
     return tree.Program(root, emission.allocations, shapes, module.entry.root.shape, parameters, results)
+
+
+def _of(instr: Instr) -> dict[str, Any]:
+    return {"annotation": instr.name, "instr": instr}
 
 
 @dataclasses.dataclass
@@ -85,18 +89,19 @@ class _Emission:
 
     def _step(self, step: Step) -> list[Callable[[], tree.Thunk]]:
         if isinstance(step, Run):
-            return [build for call in self.emitter.calls(step) for build in self._call(step.instr.name, call)]
+            return [build for call in self.emitter.calls(step) for build in self._call(step.instr, call)]
         if isinstance(step, Move):
             self._touch(step.source, step.destination)
-            return [lambda: tree.Copy(self._slice(step.source), self._slice(step.destination), annotation=step.name)]
+            ends = step.source, step.destination
+            return [lambda: tree.Copy(*map(self._slice, ends), annotation=step.name, instr=step.instr)]
         if isinstance(step, Branch):
             self._touch(step.selector)
             branches = [self.sequence(branch) for branch in step.branches]
-            return [lambda: tree.Conditional(self._slice(step.selector), [b() for b in branches], annotation=step.name)]
+            return [lambda: tree.Conditional(self._slice(step.selector), [b() for b in branches], **_of(step.instr))]
         call = self.emitter.loop_as_call(step)
-        return self._call(step.name, call) if call else [self._loop(step)]
+        return self._call(step.instr, call) if call else [self._loop(step)]
 
-    def _call(self, name: str, call: Call) -> list[Callable[[], tree.Thunk]]:
+    def _call(self, instr: Instr, call: Call) -> list[Callable[[], tree.Thunk]]:
         self._touch(*call.inputs, *call.outputs)
         if (callee := call.callee) is None:
             return []
@@ -104,10 +109,10 @@ class _Emission:
         def build() -> tree.Thunk:
             inputs, outputs = (list(map(self._slice, views)) for views in (call.inputs, call.outputs))
             if isinstance(callee, Kernel):
-                return tree.Launch(callee, inputs, outputs, annotation=name)
+                return tree.Launch(callee, inputs, outputs, **_of(instr))
             if isinstance(callee, tree.Operation):
-                return tree.StreamCall(callee, inputs, outputs, annotation=name)
-            return tree.HostCall(callee, inputs, outputs, annotation=name)
+                return tree.StreamCall(callee, inputs, outputs, **_of(instr))
+            return tree.HostCall(callee, inputs, outputs, **_of(instr))
 
         return [build]
 
@@ -122,6 +127,6 @@ class _Emission:
 
         def build() -> tree.Thunk:
             predicate = self._slice(loop.predicate) if loop.predicate else None
-            return tree.While(condition(), body(), predicate, loop.trip_count, annotation=loop.name)
+            return tree.While(condition(), body(), predicate, loop.trip_count, **_of(loop.instr))
 
         return build

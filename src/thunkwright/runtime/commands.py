@@ -22,6 +22,7 @@ class Table:
 
     def __init__(self, thread_count: int) -> None:
         self.kernels: dict[Kernel, int] = {}
+        self.thunks: dict[int, Thunk] = {}  # the launch or copy that a command stands for, by its number
         self._thread_count = thread_count
         self._commands: list[list[int]] = []
         self._slots: list[tuple[int, int]] = []
@@ -56,7 +57,7 @@ class Table:
             case Launch():
                 self._launch(thunk)
             case Copy():
-                self._copy(thunk.source, thunk.destination)
+                self._copy(thunk)
             case Sequential():
                 for inner in thunk.thunks:
                     self._encode(inner)
@@ -79,12 +80,14 @@ class Table:
         if tasks:
             kernel = self.kernels.setdefault(thunk.kernel, len(self.kernels))
             slot = self._slots_for(*thunk.inputs, *thunk.outputs)
-            self._command(Opcode.CALL if tasks == 1 else Opcode.LAUNCH, kernel=kernel, slot=slot, count=tasks)
+            opcode = Opcode.CALL if tasks == 1 else Opcode.LAUNCH
+            self.thunks[self._command(opcode, kernel=kernel, slot=slot, count=tasks)] = thunk
 
-    def _copy(self, source: Slice, destination: Slice) -> None:
-        size = source.size
+    def _copy(self, thunk: Copy) -> None:
+        source, destination, size = thunk.source, thunk.destination, thunk.source.size
         if not size or (source.allocation is destination.allocation and source.offset == destination.offset):
             return
+        self.thunks[len(self._commands)] = thunk
         parts = min(size // _COPY_PART, 4 * self._thread_count)
         if parts < 2 or self._thread_count == 1:
             self._command(Opcode.COPY, slot=self._slots_for(source, destination), count=size)

@@ -37,6 +37,7 @@ class Image:
     local_bytes: int  # the most that any kernel needs
     root: Sequential | None = None  # for a program that needs Python
     starts: dict[Thunk, int] = field(default_factory=dict)  # the first command of each native part of `root`
+    thunks: dict[int, Thunk] = field(default_factory=dict)  # by the number of their command. They are not stored
 
     def bytes_of(self, *kinds: str) -> int:
         return sum(size for kind, size in zip(self.kinds, self.sizes, strict=True) if kind in kinds)
@@ -101,4 +102,5 @@ def build_image(
         local_bytes=max(kernels.local_bytes, default=0),
         root=None if all_native else program.root,
         starts=starts,
+        thunks=table.thunks,
     )

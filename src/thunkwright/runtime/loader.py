@@ -19,14 +19,23 @@ from thunkwright.thunks.tree import Sequential
 
 
 def load(
-    image: Image, target: Target, options: Options, explain: Callable[[], tuple[Module, Sequential]]
+    image: Image,
+    target: Target,
+    options: Options,
+    explain: Callable[[], tuple[Module, Sequential]],
+    attach: Callable[[Linked], None] | None = None,
 ) -> Executable:
-    """`explain` gives the executable's `module` and `thunks`, when they are first asked for."""
+    """`explain` gives the executable's `module` and `thunks`, when they are first asked for.
+
+    `attach` may edit the linked commands before they first run.
+    """
     if not runs_here(target):
         signature = Signature(image.parameter_names, image.parameter_shapes)
         return Executable(_cannot_run(target), signature, image.temp_bytes, explain)
     require_memory(sum(image.sizes) + image.threads * image.local_bytes)
     linked = Linked(image, host.start(), target, options)
+    if attach:
+        attach(linked)
     needs_python = image.root or options.guard_pages
     call = Stepper(image, linked, options.guard_pages) if needs_python else make_builtin(image, linked)
     return Executable(call, linked.signature, image.temp_bytes, explain)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from thunkwright.codegen.kernel import Kernel
-from thunkwright.ir import Shape
+from thunkwright.ir import Instr, Shape
 
 
 @dataclass(eq=False)
@@ -45,6 +45,7 @@ class Slice:
 @dataclass(eq=False, kw_only=True)
 class Thunk:
     annotation: str = ""  # the name of the instruction that it came from
+    instr: Instr | None = field(default=None, repr=False)  # that instruction, since names need not be unique
 
     @property
     def children(self) -> Sequence["Sequential"]:

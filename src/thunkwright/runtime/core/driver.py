@@ -3,8 +3,8 @@
 Commands name memory by slot. A call fills in each slot's address once, so a launch only has to point at its first.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 
 from thunkwright.codegen.function import Function
@@ -26,6 +26,7 @@ class Opcode(IntEnum):
     SWITCH = 6  # skip as many commands as the s32 at the slot says, or `count` if it is out of range
     SET_COUNTER = 7  # the slot itself is the counter
     COUNT_DOWN = 8  # jump if turns are left
+    HAND_OVER = 9  # `kernel(run, slot, count)` does the whole run. The profiler takes over in this way
 
 
 class Command(Struct):
@@ -47,7 +48,7 @@ class Run(Struct, alignment=64):
     float_mode = Field()
     callers_float_mode = Field()
     caller = Field()
-    python_thread = Field()
+    python_thread = Field()  # null if the caller is not Python, which is then never polled
     next_poll = Field()
     stopped = Field()  # a signal handler raised an exception
 
@@ -76,8 +77,11 @@ def copy_part(fn: Function, arguments: Value, task: Value) -> None:
     call(fn, "memcpy", destination + start, source + start, intrinsic("smin", part, size - start))
 
 
-@Procedure
-def walk(fn: Function, address: Value, first: Value) -> None:
+# Surrounds the work of a command. For a launch, it is also given the job.
+Watch = Callable[[Command, threads.Job | None], AbstractContextManager[None]]
+
+
+def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
     run, position = Run(address), fn.variable(first)
     slots, local_end = run.slots, run.local_end
     job = threads.Job(fn.stack(U8, threads.Job.size).address.to(S64))
@@ -97,9 +101,10 @@ def walk(fn: Function, address: Value, first: Value) -> None:
                 position.set(Command.item(command.address, command.jump).address)
 
         with case(Opcode.CALL):
-            call(fn, command.kernel, slot, 0, local_end - command.local_bytes, address)
+            with watch(command, None):
+                call(fn, command.kernel, slot, 0, local_end - command.local_bytes, address)
             leave_if(run.stopped.ne(0))
-        with case(Opcode.COPY):
+        with case(Opcode.COPY), watch(command, None):
             call(fn, "memcpy", memory(slot)[1], memory(slot)[0], command.count)
         with case(Opcode.COUNT_DOWN):
             turns = memory(slot)[0] - 1
@@ -110,7 +115,8 @@ def walk(fn: Function, address: Value, first: Value) -> None:
             job.kernel, job.arguments, job.run = command.kernel, slot, address
             job.local, job.local_stride = local_end - command.local_bytes, run.local_stride
             job.float_mode = run.float_mode
-            threads.launch(fn, job.address, command.count, run.threads)
+            with watch(command, job):
+                threads.launch(fn, job.address, command.count, run.threads)
             leave_if(poll(fn, address).ne(0))
         with case(Opcode.JUMP_UNLESS):
             jump_if(~memory(memory(slot)[0], PRED)[0])
@@ -123,17 +129,33 @@ def walk(fn: Function, address: Value, first: Value) -> None:
             position.set(Command.item(position.get(), select(chosen < command.count, chosen, command.count)).address)
         with case(Opcode.SET_COUNTER):
             memory(slot)[0] = command.count
+        with fn.when(opcode.eq(Opcode.HAND_OVER), rare=True):
+            call(fn, command.kernel, address, command.slot, command.count)
         fn.leave(fn.index(0))
 
 
 @Procedure
-def execute(fn: Function, address: Value, first: Value) -> Value:
-    """Called with the GIL. Runs from the command at `first` to an END. Not zero if an exception is set."""
+def walk(fn: Function, address: Value, first: Value) -> None:
+    emit_walk(fn, address, first, lambda command, job: nullcontext())
+
+
+@Procedure
+def drive(fn: Function, address: Value, first: Value) -> Value:
+    """Called without the GIL, once `python_thread` is set. Runs from `first` to an END. Not zero if it was stopped."""
     run = Run(address)
-    run.next_poll, run.stopped, run.caller = 0, 0, call(fn, "pthread_self")
-    run.python_thread = call(fn, "PyEval_SaveThread")
+    run.next_poll, run.stopped = 0, 0
+    run.caller = select(run.python_thread.ne(0), call(fn, "pthread_self"), 0)
     run.callers_float_mode = processor.swap_float_mode(run.float_mode)
     walk(fn, address, first)
     processor.swap_float_mode(run.callers_float_mode)
+    return run.stopped
+
+
+@Procedure
+def execute(fn: Function, address: Value, first: Value) -> Value:
+    """`drive`, for a caller that has the GIL. Not zero if an exception is set."""
+    run = Run(address)
+    run.python_thread = call(fn, "PyEval_SaveThread")
+    drive(fn, address, first)
     call(fn, "PyEval_RestoreThread", run.python_thread)
     return run.stopped
