@@ -61,7 +61,7 @@ def _flops(instr: Instr, per_call: int) -> int:
         case ops.Reduce() | ops.Map():
             return per_call * shapes[0].size
         case ops.ReduceWindow(window=window):
-            return per_call * size * math.prod(w.size for w in window)
+            return per_call * size * math.prod(map(_new_elements, window, shapes[0].dims))
         case ops.SelectAndScatter(window=window):
             return per_call * shapes[1].size * math.prod(w.size for w in window)
         case ops.Scatter():
@@ -77,6 +77,12 @@ def _flops(instr: Instr, per_call: int) -> int:
         case ops.TriangularSolve():
             return size * shapes[0].dims[-1]
     return per_call
+
+
+def _new_elements(window: ops.WindowDim, extent: int) -> int:
+    """What each window adds along a dimension. A cumulative one carries on from its neighbour."""
+    is_cumulative = window in (ops.WindowDim(extent, low=extent - 1), ops.WindowDim(extent, high=extent - 1))
+    return 1 if is_cumulative else window.size
 
 
 def _bytes(instr: Instr) -> int:

@@ -1,11 +1,12 @@
 """Passes over the call graph: inlining, and giving out or sharing computations."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.passes.base import Context, ModulePass
 from thunkwright.passes.cleanup import identity
 from thunkwright.passes.registry import register
+from thunkwright.text import sources
 
 CONTROL_FLOW = (ops.While, ops.Conditional)
 _SCALAR_CALLERS = (
@@ -44,18 +45,19 @@ def _is_inlined(instr: Instr, into: Computation) -> bool:
 class _Frame:
     """A call whose body is being copied."""
 
-    def __init__(self, call: Instr, arguments: list[Instr], after: list[Instr]) -> None:
+    def __init__(self, call: Instr, arguments: list[Instr], after: list[Instr], attributes: Mapping[str, str]) -> None:
         self.call = call
         self.callee = call.op.called[0]
         self.copies = dict(zip(self.callee.parameters, arguments, strict=True))
         self.todo: Iterator[Instr] = iter(self.callee.instructions)
+        self.attributes = attributes  # of the call, with the source line that its own callers gave it
         self.after = after  # what control edges put before the whole call
 
 
 def _inline(call: Instr) -> list[Instr]:
     """Returns the instructions that it adds."""
     computation = call.parent
-    frames = [_Frame(call, list(call.operands), list(call.control_predecessors))]
+    frames = [_Frame(call, list(call.operands), list(call.control_predecessors), call.attributes)]
     made: list[Instr] = []
     while True:
         frame = frames[-1]
@@ -65,11 +67,12 @@ def _inline(call: Instr) -> list[Instr]:
                 continue
             operands = [copies[operand] for operand in instr.operands]
             after = frame.after + [copies[before] for before in instr.control_predecessors]
+            attributes = sources.inlined(instr.attributes, frame.attributes)
             if _is_inlined(instr, computation):
-                frames.append(_Frame(instr, operands, after))
+                frames.append(_Frame(instr, operands, after, attributes))
                 break
             made.append(copy := computation.add(instr.op, operands, instr.shape, like=instr))
-            copies[instr] = copy
+            copies[instr], copy.attributes = copy, attributes
             for before in after:
                 computation.add_control_edge(before, copy)
         else:
