@@ -17,7 +17,7 @@ from thunkwright.pjrt.core import table
 from thunkwright.pjrt.core.handles import PLUGIN_SYMBOL, Device, Memory, Plugin, pack_outcome
 from thunkwright.pjrt.loaded import LoadedProgram
 from thunkwright.pjrt.program import MEMORY_KINDS, Compiler
-from thunkwright.pjrt.records import Arena, Record
+from thunkwright.pjrt.records import Arena, Record, object_at
 from thunkwright.runtime import host
 from thunkwright.runtime.core.language import WORD
 
@@ -81,6 +81,8 @@ class _Client:
         try:
             if request == "execute":
                 LoadedProgram.behind(first).execute(second)
+            elif request == "raise":
+                raise object_at(first)
             elif request == "compile":
                 self.compile(Record(api.CompileArgs, first))
             elif request == "assign_devices":

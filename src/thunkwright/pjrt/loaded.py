@@ -12,7 +12,7 @@ from thunkwright.pjrt import protos
 from thunkwright.pjrt.api import TYPE_CODES, Args, Code
 from thunkwright.pjrt.core.handles import Loaded, Result
 from thunkwright.pjrt.program import MEMORY_KINDS, Program
-from thunkwright.pjrt.records import Arena, Record, words_at
+from thunkwright.pjrt.records import Arena, Record, object_at, words_at
 from thunkwright.runtime import host
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, Leaf, Plan
 from thunkwright.runtime.core.language import WORD
@@ -58,7 +58,7 @@ class LoadedProgram:
 
     @staticmethod
     def behind(handle: int) -> "LoadedProgram":
-        loaded: LoadedProgram = ctypes.cast(Record(Loaded, handle)["python_object"], ctypes.py_object).value
+        loaded: LoadedProgram = object_at(Record(Loaded, handle)["python_object"])
         return loaded
 
     def _result(self, shape: Shape, memory_kind: str) -> list[int]:

@@ -1,6 +1,7 @@
-"""The two protocol buffers that the plugin writes."""
+"""Protocol buffers: the two that the plugin writes, and a reader for any."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 _NUMBER, _WIDE, _BYTES, _NARROW = 0, 1, 2, 5  # wire types
 
@@ -14,7 +15,7 @@ def device_assignment(devices: Sequence[int], replicas: int) -> bytes:
 
 def module_with_config(module: bytes, replicas: int, partitions: int) -> bytes:
     """An HloModuleProtoWithConfig. The config repeats the module's signature."""
-    config = _field(1, _bytes_field(module, 4)) + _field(4, replicas) + _field(5, partitions)
+    config = _field(1, dict(fields(module))[4]) + _field(4, replicas) + _field(5, partitions)
     return _field(1, module) + _field(2, config)
 
 
@@ -28,7 +29,8 @@ def _field(number: int, value: int | bytes) -> bytes:
     return _varint(number << 3 | _BYTES) + _varint(len(value)) + value
 
 
-def _bytes_field(message: bytes, wanted: int) -> bytes:
+def fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each, which is an integer for a varint and bytes for all else."""
     position = 0
 
     def varint() -> int:
@@ -37,12 +39,11 @@ def _bytes_field(message: bytes, wanted: int) -> bytes:
         low = message[position - 1]
         return low if low < 128 else low & 127 | varint() << 7
 
-    while True:
+    while position < len(message):
         number, wire_type = divmod(varint(), 8)
         if wire_type == _NUMBER:
-            varint()
+            yield number, varint()
             continue
         size = varint() if wire_type == _BYTES else {_WIDE: 8, _NARROW: 4}[wire_type]
-        if number == wanted:
-            return message[position : position + size]
+        yield number, message[position : position + size]
         position += size

@@ -37,6 +37,10 @@ def words_at(address: int) -> Any:
     return _Words.from_address(address)
 
 
+def object_at(address: int) -> Any:
+    return ctypes.cast(address, ctypes.py_object).value
+
+
 class Arena:
     """Makes C data, which lasts as long as the arena does. Its methods give addresses."""
 

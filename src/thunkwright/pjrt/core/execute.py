@@ -67,24 +67,22 @@ def run_natively(fn: Function, plan_address: Value, scratch: Value) -> Value:
             leaf[0] = blocks.acquire(fn, result.bytes)
             leave_if(leaf[0].eq(0), out_of_memory(fn))
     prepare_run(fn, plan_address, scratch)
-    has_gil = as_int(call(fn, "PyGILState_Check")).ne(0)
-    with fn.when(has_gil):
-        driver.execute(fn, scratch, plan.commands)
-    with fn.when(~has_gil):
-        run.python_thread = call(fn, "PyGILState_GetThisThreadState")
-        run.next_poll, run.stopped, run.caller = (
-            0,
-            0,
-            select(run.python_thread.eq(0), fn.index(0), call(fn, "pthread_self")),
-        )
+    run.python_thread = call(fn, "PyGILState_GetThisThreadState")
+    # JAX calls from a thread of Python's that has let go of the GIL, and taking it back can cost milliseconds.
+    is_released = run.python_thread.ne(0) & as_int(call(fn, "PyGILState_Check")).eq(0)
+    with fn.when(is_released):
+        run.next_poll, run.stopped, run.caller = 0, 0, call(fn, "pthread_self")
         run.callers_float_mode = processor.swap_float_mode(run.float_mode)
         driver.walk(fn, scratch, plan.commands)
         processor.swap_float_mode(run.callers_float_mode)
-    leave_if(run.stopped.eq(0))
-    gil = call(fn, "PyGILState_Ensure")
-    error = python.interruption(fn)
+        leave_if(run.stopped.eq(0))
+    gil, error = call(fn, "PyGILState_Ensure"), fn.variable(fn.index(0))
+    with fn.when(~is_released):
+        driver.execute(fn, scratch, plan.commands)
+    with fn.when(run.stopped.ne(0)):
+        error.set(python.report_exception(fn))
     call(fn, "PyGILState_Release", gil)
-    return error
+    return error.get()
 
 
 @Procedure

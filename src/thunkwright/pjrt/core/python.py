@@ -22,11 +22,8 @@ def raise_again(fn: Function, exception: Value) -> int:
 
 
 @Procedure
-def interruption(fn: Function) -> Value:
-    """With the GIL: put off the exception that is set until the client has returned to Python, and give an error.
-
-    It is Ctrl-C or its like, which has to reach the user as itself.
-    """
+def take_exception(fn: Function) -> Value:
+    """The one that is set, which then no longer is."""
     parts = fn.stack(S64, 3)
     places = [(parts + number).address for number in range(3)]
     call(fn, "PyErr_Fetch", *places)
@@ -35,7 +32,16 @@ def interruption(fn: Function) -> Value:
         call(fn, "PyException_SetTraceback", parts[1], parts[2])
     call(fn, "Py_DecRef", parts[0])
     call(fn, "Py_DecRef", parts[2])
-    call(fn, "Py_AddPendingCall", raise_again.address(fn), parts[1])
+    return parts[1]
+
+
+@Procedure
+def interruption(fn: Function) -> Value:
+    """With the GIL: put off the exception that is set until the client has returned to Python, and give an error.
+
+    It is Ctrl-C or its like, which has to reach the user as itself.
+    """
+    call(fn, "Py_AddPendingCall", raise_again.address(fn), take_exception(fn))
     return outcome(fn, Status.CANCELLED, "the computation was interrupted")
 
 
@@ -96,3 +102,12 @@ def enter_python(fn: Function, name: Value, first: Value, second: Value) -> Valu
 def serve(fn: Function, name: str, first: Word, second: Word = 0) -> Value:
     """Have Python do something with two words. Gives an error, or null."""
     return enter_python(fn, fn.table(np.frombuffer(name.encode() + b"\0", np.uint8)).address, first, second)
+
+
+@Procedure
+def report_exception(fn: Function) -> Value:
+    """With the GIL: the error for the exception that is set."""
+    exception = take_exception(fn)
+    error = serve(fn, "raise", exception)
+    call(fn, "Py_DecRef", exception)
+    return error
