@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from thunkwright.fusion import reasons
+
 T = TypeVar("T")
 _SEARCH_LIMIT = 300  # past this many nodes, assume a cycle: it keeps fusion linear
 
@@ -26,20 +28,20 @@ class Node(Generic[T]):
             node = node._merged_into
         return node
 
-    def can_merge(self, other: "Node[T]") -> bool:
-        """Whether no path from one to the other leads through a third node."""
+    def obstacle(self, other: "Node[T]") -> str | None:
+        """Why they cannot be merged. None if no path from one to the other leads through a third node."""
         first, last = (self, other) if self.rank < other.rank else (other, self)
         pending = [node for node in last.inputs if node.rank > first.rank]
         seen = set(pending)
         while pending:
             inputs = pending.pop().inputs
             if first in inputs or len(seen) > _SEARCH_LIMIT:
-                return False
+                return reasons.PATH_BETWEEN if first in inputs else reasons.SEARCH_GAVE_UP
             for node in inputs:
                 if node.rank > first.rank and node not in seen:
                     seen.add(node)
                     pending.append(node)
-        return True
+        return None
 
     def merge(self, other: "Node[T]") -> None:
         """Take over the edges of `other`."""

@@ -1,18 +1,22 @@
 """The fusion pass."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.errors import PassError
+from thunkwright.fusion import reasons
 from thunkwright.fusion.dag import Node
 from thunkwright.fusion.groups import Group
 from thunkwright.fusion.outline import outline
+from thunkwright.fusion.reasons import Boundary, Refusal
 from thunkwright.fusion.stages import MOST_ARRAYS, MOST_MEMBERS, Stage, StageFinder, is_fusible
 from thunkwright.ir import Builder, Computation, Instr, Module, ops
+from thunkwright.loops.stage import main_instr
+from thunkwright.passes import Context
 from thunkwright.target import Target
 
 _MOST_STAGES = 24
@@ -26,13 +30,19 @@ class Fuse:
     is_matmul: Callable[[Instr], bool]
     name = "fuse"
 
-    def __call__(self, module: Module) -> bool:
-        return any([self._fuse(computation) for computation in control_flow_computations(module)])  # noqa: C419
+    def __call__(self, module: Module, context: Context | None = None) -> bool:
+        remarks = context.record.remarks if context and context.record and context.options.after_pass else None
+        return any([self._fuse(each, remarks) for each in control_flow_computations(module)])  # noqa: C419
 
-    def _fuse(self, computation: Computation) -> bool:
+    def _fuse(self, computation: Computation, remarks: list[object] | None) -> bool:
         _normalise(computation)
         found = StageFinder(computation, self.target.vector_bytes // 4, self.is_matmul)
-        outline(computation, _Grouping(computation, found, self.target).groups())
+        grouping = _Grouping(computation, found, self.target)
+        groups = grouping.groups()
+        crossings = [] if remarks is None else list(grouping.crossings(groups))
+        fusions = outline(computation, groups)
+        if remarks is not None:
+            remarks += [Boundary(fusions[writer], fusions[reader], *why) for writer, reader, why in crossings]
         for reshape in found.aliases:
             if reshape in computation:
                 computation.update(reshape, op=ops.Bitcast())
@@ -76,6 +86,7 @@ class _Grouping:
     def __init__(self, computation: Computation, found: StageFinder, target: Target) -> None:
         self._target, self._found = target, found
         self._nodes: dict[Instr, Node[Stage | None]] = {}
+        self._refusals: dict[tuple[Instr, Stage | None], Refusal] = {}  # by the value, and the stage that reads it
         mains = {stage.main: stage for stage in found.stages}
         for rank, instr in enumerate(computation.instructions):
             stage = mains.get(instr)
@@ -109,7 +120,7 @@ class _Grouping:
                 if producer is None or producer is user or producer.kind != "map" or producer.dims != user.dims:
                     continue
                 fits = _fit_together([producer, user])
-                if fits and self._in_step(user, other) and node.can_merge(other):
+                if fits and self._in_step(user, other) and not node.obstacle(other):
                     if len(producer.members) < len(user.members):
                         node, other, user, producer = other, node, producer, user
                     producer.absorb(user)
@@ -127,33 +138,51 @@ class _Grouping:
     def groups(self) -> list[Group]:
         """Join stages across the largest arrays first, wherever the cost model finds that faster."""
         groups = {self._node(stage): Group.of(stage, self._target, self._escapes) for stage in self._stages}
-        refused: set[tuple[Group, Group]] = set()
+        refused: dict[tuple[Group, Group], Refusal] = {}
         for source in sorted(self._readers, key=lambda source: -source.shape.bytes):
             readers = [self._node(stage) for stage in self._readers[source]]
             pairs = [(self._nodes[source], reader) for reader in readers]
             if 4 * source.shape.bytes > self._target.cache_bytes:
                 pairs += itertools.pairwise(readers)
-            for first, second in pairs:
+            for (first, second), reader in itertools.zip_longest(pairs, self._readers[source]):
                 first, second = first.current, second.current
-                if first is second or first not in groups or (groups[first], groups[second]) in refused:
+                if first is second or first not in groups:
                     continue
-                joined = first.can_merge(second) and _joined_if_faster(groups[first], groups[second], source)
-                if joined:
+                both = groups[first], groups[second]
+                outcome = refused.get(both) or first.obstacle(second) or _joined_if_faster(*both, source)
+                if isinstance(outcome, Group):
                     first.merge(second)
-                    groups[first] = joined
+                    groups[first] = outcome
                     del groups[second]
                 else:
-                    refused.add((groups[first], groups[second]))
+                    refused[both] = self._refusals[source, reader] = outcome
         return list(groups.values())
+
+    def crossings(self, groups: list[Group]) -> Iterator[tuple[int, int, tuple[Instr, str, Refusal]]]:
+        """For each value that one group takes from another: their numbers, the value, and why."""
+        writers = {root: number for number, group in enumerate(groups) for root in group.producers}
+        for reader, group in enumerate(groups):
+            for stage in group.stages:
+                for source in [*stage.reads, *stage.updated]:
+                    refusal = self._refusals.get((source, stage), reasons.UPDATE_IN_PLACE)
+                    while isinstance(source.op, ops.OptBarrier) or source in self._found.aliases:
+                        refusal = reasons.FENCED if isinstance(source.op, ops.OptBarrier) else reasons.THROUGH_ALIAS
+                        source = source.operands[0]
+                    if writers.get(source, reader) != reader:
+                        yield writers[source], reader, (source, self._found.stored_because[main_instr(source)], refusal)
 
 
 def _fit_together(stages: list[Stage]) -> bool:
     return sum(stage.size for stage in stages) <= MOST_MEMBERS and sum(stage.arrays for stage in stages) <= MOST_ARRAYS
 
 
-def _joined_if_faster(first: Group, second: Group, source: Instr) -> Group | None:
+def _joined_if_faster(first: Group, second: Group, source: Instr) -> Group | Refusal:
     stages = first.stages + second.stages
-    if len(stages) > _MOST_STAGES or not _fit_together(stages):
-        return None
-    joined = first.joined(second, source)
-    return joined if joined and joined.tiling.cycles < first.tiling.cycles + second.tiling.cycles else None
+    if len(stages) > _MOST_STAGES:
+        return reasons.TOO_MANY_STAGES
+    if not _fit_together(stages):
+        return reasons.TOO_LARGE
+    if not (joined := first.joined(second, source)):
+        return reasons.UPDATE_IN_PLACE
+    together, apart = joined.tiling.cycles, first.tiling.cycles + second.tiling.cycles
+    return joined if together < apart else reasons.Slower(together, apart, bool(joined.cuts))

@@ -9,7 +9,8 @@ from thunkwright.loops.plan import Plan, StagePlan
 _WORTH_REUSING = 256  # bytes
 
 
-def outline(computation: Computation, groups: list[Group]) -> None:
+def outline(computation: Computation, groups: list[Group]) -> list[Instr]:
+    """Returns each group's fusion."""
     position = {instr: number for number, instr in enumerate(computation.instructions)}
     replacements: dict[Instr, Instr] = {}
     inputs: dict[Instr, list[Instr]] = {}
@@ -36,6 +37,7 @@ def outline(computation: Computation, groups: list[Group]) -> None:
         computation.replace_uses(old, new)
     for instr in reversed(position):
         computation.prune(instr)
+    return list(inputs)
 
 
 def _producers_first(group: Group) -> list[Facts]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from thunkwright.fusion import costs
+from thunkwright.fusion import costs, reasons
 from thunkwright.ir import Computation, Instr, ops
 from thunkwright.loops import definitions, idioms
 from thunkwright.loops.index import Affine, Guarded, Index, Remainder, Var
@@ -112,6 +112,7 @@ class StageFinder:
     def __init__(self, computation: Computation, lanes: int, is_matmul: Callable[[Instr], bool]) -> None:
         self.stages: list[Stage] = []
         self.aliases: dict[Instr, None] = {}  # reshapes that only rename memory
+        self.stored_because: dict[Instr, str] = {}  # for the main instruction of each stage
         self._lanes, self._is_matmul = lanes, is_matmul
         self._uses: dict[Instr, dict[tuple[Stage, Index], float]] = {}
         self.in_memory = {computation.root}  # whatever is read by anything but a stage's loops
@@ -160,10 +161,10 @@ class StageFinder:
         return cycles <= _CHEAP and moved <= 1.25 * instr.shape.bytes
 
     def _visit(self, instr: Instr) -> None:
-        uses = self._uses.pop(instr, {})
+        uses, reason = self._uses.pop(instr, {}), None
         if instr not in self._kinds:
             self.in_memory.update(instr.operands)
-        elif self._kinds[instr] is None and self._may_inline(instr, uses):
+        elif self._kinds[instr] is None and not (reason := self._why_not_inline(instr, uses)):
             unable = [stage for stage, index in uses if _is_operand(stage, index) and not stays_strided(instr, index)]
             for (stage, index), count in list(uses.items()):
                 if stage not in unable:
@@ -179,27 +180,36 @@ class StageFinder:
                 self.in_memory.add(instr.operands[0])
             else:
                 self._add_stage(instr)
+                if kind := self._kinds[instr]:
+                    reason = reasons.OWN_LOOPS[kind]
+                self.stored_because[instr] = reason or (reasons.NOT_STRIDED if uses else reasons.NEEDED_IN_MEMORY)
 
-    def _may_inline(self, instr: Instr, uses: dict[tuple[Stage, Index], float]) -> bool:
+    def _why_not_inline(self, instr: Instr, uses: dict[tuple[Stage, Index], float]) -> str | None:
         op, size = instr.op, instr.shape.size
         if not instr.operands:
-            return True
+            return None
         source = instr.operands[0]
         if source in self._overwritten and 2 * size <= source.shape.size:
-            return False  # read later, it would keep the whole array from being updated in place
+            return reasons.READ_BEFORE_UPDATE  # read later, it would keep the whole array from being updated in place
         if size > 64 and _is_slow_to_read(instr):
             rereads = [count for (stage, _), count in uses.items() if stage.kind != "matmul"]
             # No loop can be split to undo a division of a guarded index, so every lane would need its own address.
             tangled = isinstance(op, ops.Transpose) and any(_divides_guard(i) for _, index in uses for i in index)
             if tangled or max(rereads, default=0) >= _MANY_READS * size:
-                return False
+                return reasons.TANGLED if tangled else reasons.SLOW_TO_REREAD
         if isinstance(op, costs.VIEWS):
-            return len(uses) <= 32 + 2 * len({stage for stage, _ in uses}) or source not in self._kinds
-        if instr in self.in_memory or any(stage.size >= MOST_MEMBERS or _is_operand(stage, i) for stage, i in uses):
-            return False
+            few = len(uses) <= 32 + 2 * len({stage for stage, _ in uses})
+            return None if few or source not in self._kinds else reasons.TOO_MANY_INDICES
+        if instr in self.in_memory:
+            return reasons.NEEDED_IN_MEMORY
+        for stage, index in uses:
+            if _is_operand(stage, index):
+                return reasons.MATMUL_OPERAND
+            if stage.size >= MOST_MEMBERS:
+                return reasons.READER_TOO_LARGE
         if sum(uses.values()) <= 1.1 * size and (len(uses) == 1 or (len(uses) <= 4 and self._recompute[instr][0] <= 8)):
-            return True
-        return len(uses) <= 8 and self._is_cheap(instr)
+            return None
+        return None if len(uses) <= 8 and self._is_cheap(instr) else reasons.REPEATS_WORK
 
     def _add_stage(self, instr: Instr) -> None:
         kind = self._kinds[instr] or ("reduce" if definitions.reduction_extents(instr) else "map")

@@ -12,6 +12,7 @@ from thunkwright.options import Options
 
 if TYPE_CHECKING:
     from thunkwright.passes.filters import Selector
+    from thunkwright.passes.records import PassRecord
 
 PassLike = Callable[..., bool]  # takes (module) or (module, context); says whether it changed anything
 
@@ -36,6 +37,7 @@ class Context:
     options: Options = field(default_factory=Options)
     threads: Collection[str] = ()  # the execution threads to work on; empty means all
     selector: "Selector | None" = None  # the outermost pipeline sets it
+    record: "PassRecord | None" = None  # of the pass that is running
 
 
 @dataclass

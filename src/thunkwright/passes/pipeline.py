@@ -73,7 +73,7 @@ class Pipeline(Pass):
             try:
                 if observer:
                     observer.started(child.name)
-                changed = invoke(child, context)
+                changed = invoke(child, Context(options, context.threads, selector, records[modules[0]]))
                 if before is not None:
                     self._check_honesty(child, changed, before != list(map(fingerprint, modules)), context)
                 self._close(records, changed, following, context)
@@ -100,6 +100,8 @@ class Pipeline(Pass):
             record.close(changed)
             if options.dump_to and (changed or record.name == START or options.dump_passes != ".*"):
                 offer_dump(module, record, following, options)
+            for watcher in options.after_pass:
+                watcher(module, record)
 
     def _check(self, modules: Sequence[Module], context: Context, after: str) -> None:
         checkers = self._checkers

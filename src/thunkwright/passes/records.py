@@ -3,6 +3,7 @@
 import re
 import time
 import warnings
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class PassRecord:
     changed: bool = False
     dumps: list[str] = field(default_factory=list)
     metrics: dict[str, int] = field(default_factory=dict)
+    rules: Counter[str] = field(default_factory=Counter)  # how often each rule fired
+    remarks: list[object] = field(default_factory=list)  # a pass's reasons, which it gives if `after_pass` is set
 
     def close(self, changed: bool) -> None:
         self.changed, self.end = changed, _microseconds()

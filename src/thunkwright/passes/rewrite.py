@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from thunkwright.ir import Builder, Computation, Instr, Layout, ops
-from thunkwright.passes.base import ComputationPass
+from thunkwright.passes.base import ComputationPass, Context
 
 Rule = Callable[[Builder, Instr], Instr | None]
 RuleT = TypeVar("RuleT", bound=Rule)
@@ -52,7 +52,7 @@ class Rules(ComputationPass):
         """Whether a rule comes from outside this package, so that stored code may not reflect it."""
         return any(not rule.__module__.startswith("thunkwright.") for _, rule in self._rules)
 
-    def rewrite(self, computation: Computation) -> bool:
+    def rewrite(self, computation: Computation, context: Context | None = None) -> bool:
         instructions = computation.instructions
         table = {cls: self._rules_for(cls) for cls in {type(instr.op) for instr in instructions}}
         if not any(table.values()):
@@ -75,6 +75,8 @@ class Rules(ComputationPass):
                 if replaced:
                     pending += [instr, *added] if new is instr else added
                     changed = True
+                    if context and context.record:
+                        context.record.rules[getattr(rule, "__name__", "rule")] += 1
                     break
         return changed
 

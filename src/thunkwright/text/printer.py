@@ -1,7 +1,7 @@
 """A module as HLO text, in the short form, that XLA reads back as the same module."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from thunkwright.ir import dtypes, ops
@@ -25,7 +25,7 @@ def print_module(module: Module) -> str:
     computations = module.computations()
     attributes = {"is_scheduled": "true"} if module.is_scheduled else {}
     header = "".join(f", {key}={value}" for key, value in (attributes | module.attributes).items())
-    printer = _Printer(computations)
+    printer = Printer(unique_names(computations[::-1]))
     parts = [f"HloModule {_legal(module.name)}{header}", module.preamble]
     parts += ["ENTRY " * (c is module.entry) + printer.computation(c) for c in computations]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -33,7 +33,7 @@ def print_module(module: Module) -> str:
 
 def print_computation(computation: Computation) -> str:
     """One computation, without those that it calls."""
-    return _Printer(called_from([computation])).computation(computation)
+    return Printer(unique_names(called_from([computation])[::-1])).computation(computation)
 
 
 def _legal(name: str) -> str:
@@ -43,7 +43,7 @@ def _legal(name: str) -> str:
     return f"{name}_" if name in _KEYWORDS else name
 
 
-def _unique_names(items: Sequence[Named]) -> dict[Named, str]:
+def unique_names(items: Sequence[Named]) -> dict[Named, str]:
     """The first to want a name gets it, and the others get a number."""
     wanted = [_legal(item.name) for item in items]
     taken, seen, suffix = set(wanted), set[str](), 0
@@ -81,21 +81,21 @@ def _constant_text(instr: Instr) -> str:
     return f"({', '.join(map(_constant_text, instr.operands))})"
 
 
-class _Printer:
-    def __init__(self, computations: Sequence[Computation]) -> None:
-        self.callees = _unique_names(computations[::-1])
+class Printer:
+    def __init__(self, callees: Mapping[Computation, str]) -> None:
+        self.callees = callees
         self.shapes: dict[Shape, str] = {}
 
     def computation(self, computation: Computation) -> str:
         instrs = computation.instructions
         tuple_constants = {instr for instr in instrs if _is_tuple_constant(instr)}
         parts = {part for instr in tuple_constants for part in instr.operands}
-        names = _unique_names([instr for instr in instrs if instr not in parts])
+        names = unique_names([instr for instr in instrs if instr not in parts])
         lines = [f"{self.callees[computation]} {{"]
         for instr, name in names.items():
             if instr.shape not in self.shapes:
                 self.shapes[instr.shape] = str(instr.shape)
-            body = f"constant({_constant_text(instr)})" if instr in tuple_constants else self._application(instr, names)
+            body = f"constant({_constant_text(instr)})" if instr in tuple_constants else self.application(instr, names)
             line = f"  {'ROOT ' * (instr is computation.root)}{name} = {self.shapes[instr.shape]} {body}"
             if instr.control_predecessors:
                 line += f", control-predecessors={{{', '.join(names[x] for x in instr.control_predecessors)}}}"
@@ -105,7 +105,8 @@ class _Printer:
         thread = computation.execution_thread
         return "\n".join([*lines, "}" if thread == "main" else f'}}, execution_thread="{thread}"'])
 
-    def _application(self, instr: Instr, names: dict[Instr, str]) -> str:
+    def application(self, instr: Instr, names: Mapping[Instr, str]) -> str:
+        """The opcode, the operands and the op's own attributes."""
         op, opcode, inside = instr.op, instr.op.opcode, ", ".join([names[x] for x in instr.operands])
         if isinstance(op, ops.Start):
             op = op.wrapped
