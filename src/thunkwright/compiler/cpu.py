@@ -70,4 +70,4 @@ def _custom_targets(module: Module) -> list[str]:
 def _stands_alone(image: Image, custom_targets: Sequence[str]) -> bool:
     """Whether another process could run it: it calls no Python, and nothing that the user defined."""
     ours = all(provider.startswith("thunkwright.") for provider in image.code.provided.values())
-    return ours and image.root is None and not any(map(is_registered, custom_targets))
+    return ours and not image.host_calls and not any(map(is_registered, custom_targets))

@@ -29,7 +29,7 @@ def compile(request: Request) -> Executable:
 
     def call(*arguments: Any) -> Any:
         leaves = iter(signature.check(*arguments))
-        interpreter = interpreters[getattr(devices.current.get(None), "number", 0)]
+        interpreter = interpreters[devices.current_number()]
         try:
             return _owned(interpreter.run([nest(shape, leaves) for shape in signature.shapes]))
         except MemoryError:

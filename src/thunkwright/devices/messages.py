@@ -12,7 +12,7 @@ from enum import IntEnum
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.ir.dtypes import S32, S64
+from thunkwright.ir.dtypes import S32, S64, U32
 from thunkwright.native import jit, symbols
 from thunkwright.native.linker import Library
 from thunkwright.runtime.core import linux, processor
@@ -28,6 +28,7 @@ from thunkwright.runtime.core.language import (
     call,
     leave_if,
     memory,
+    symbol,
 )
 from thunkwright.target import find_target
 
@@ -308,6 +309,11 @@ _libc.pthread_setspecific.argtypes = ctypes.c_uint, ctypes.c_void_p
 _link_key = ctypes.c_uint()
 _libc.pthread_key_create(ctypes.byref(_link_key), None)
 LINK_KEY_SYMBOL = SYMBOL_PREFIX + "link_key"
+
+
+def current_link(fn: Function) -> Value:
+    """The link that `bind` gave to the running thread, or null."""
+    return call(fn, "pthread_getspecific", memory(symbol(fn, LINK_KEY_SYMBOL), U32)[0])
 
 
 def bind(link_address: int) -> None:

@@ -33,6 +33,11 @@ class Device(Protocol):
 current: ContextVar[Device] = ContextVar("device")
 
 
+def current_number() -> int:
+    """Of the device that this thread runs. A program that runs alone is on device 0."""
+    return device.number if (device := current.get(None)) else 0
+
+
 def label_of(instr: Instr) -> str:
     return f"{instr.op.opcode} {instr.name}"
 
@@ -121,16 +126,21 @@ def _all_to_all(op: ops.AllToAll, step: Step, *arrays: Array) -> Value:
     return np.concatenate(_scatter(op, step, pieces), op.dimensions[0])
 
 
+def ragged_updates(device: Device, label: str, lists: Sequence[Array], rows: int, room: int) -> list[tuple[int, ...]]:
+    """The start, the size and the place of each run of rows that a ragged all-to-all sends, checked."""
+    updates = list(zip(*(numbers.tolist() for numbers in lists), strict=True))
+    for start, size, place in updates:
+        if size and not (min(start, size, place) >= 0 and start + size <= rows and place + size <= room):
+            raise device.failure(
+                f"{label} on device {device.number} sends {size} rows from {start} of {rows} to {place} of {room}"
+            )
+    return updates
+
+
 @rule(ops.RaggedAllToAll)
 def _ragged_all_to_all(op: ops.RaggedAllToAll, step: Step, x: Array, base: Array, *lists: Array) -> Array:
     """A sender says where its rows go, so the receive sizes add nothing."""
-    updates = list(zip(*(numbers.tolist() for numbers in lists[:3]), strict=True))
-    for start, size, place in updates:
-        if size and not (min(start, size, place) >= 0 and start + size <= len(x) and place + size <= len(base)):
-            raise _device(step).failure(
-                f"{label_of(step.instr)} on device {_device(step).number} sends {size} rows from {start} of {len(x)} "
-                f"to {place} of {len(base)}"
-            )
+    updates = ragged_updates(_device(step), label_of(step.instr), lists[:3], len(x), len(base))
     parcels = [(np.array(place), x[start : start + size]) for start, size, place in updates]
     members, result = len(_group(op, step)), base.copy()
     each = len(parcels) // members

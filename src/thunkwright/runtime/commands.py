@@ -8,7 +8,7 @@ from thunkwright.ir import dtypes
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.core import threads
 from thunkwright.runtime.core.driver import Command, Opcode
-from thunkwright.thunks.tree import CommandBuffer, Conditional, Copy, Launch, Sequential, Slice, Thunk, While
+from thunkwright.thunks.tree import CommandBuffer, Conditional, Copy, HostCall, Launch, Sequential, Slice, Thunk, While
 
 NO_ALLOCATION = -1  # in a slot that holds a plain number
 COPY_KERNEL = -1  # in place of a kernel's number
@@ -20,19 +20,14 @@ _COUNTER_PADDING = 7  # slots on each side, so that counting does not disturb th
 class Table:
     """Until the table is loaded, a command names its kernel by number and a slot is an allocation and an offset."""
 
-    def __init__(self, thread_count: int) -> None:
+    def __init__(self, root: Thunk, thread_count: int) -> None:
         self.kernels: dict[Kernel, int] = {}
-        self.thunks: dict[int, Thunk] = {}  # the launch or copy that a command stands for, by its number
+        self.thunks: dict[int, Thunk] = {}  # the launch, copy or host call of each command that has one
         self._thread_count = thread_count
         self._commands: list[list[int]] = []
         self._slots: list[tuple[int, int]] = []
-
-    def add(self, thunk: Thunk) -> int:
-        """Append a thunk that needs no Python as a run of its own. Returns the number of its first command."""
-        first = len(self._commands)
-        self._encode(thunk)
+        self._encode(root)
         self._command(Opcode.END)
-        return first
 
     def arrays(self) -> tuple[Array, Array]:
         """The commands and the slots, a row for each."""
@@ -58,6 +53,8 @@ class Table:
                 self._launch(thunk)
             case Copy():
                 self._copy(thunk)
+            case HostCall():
+                self.thunks[self._command(Opcode.HOST_CALL, count=len(self._commands) + 1)] = thunk
             case Sequential():
                 for inner in thunk.thunks:
                     self._encode(inner)
@@ -68,10 +65,7 @@ class Table:
             case Conditional():
                 self._conditional(thunk)
             case _:
-                raise UnsupportedError(
-                    f"the native driver cannot run a {type(thunk).__name__} thunk",
-                    remedy="to call Python, put a HostCall outside any CommandBuffer",
-                )
+                raise UnsupportedError(f"the native driver cannot run a {type(thunk).__name__} thunk")
 
     def _launch(self, thunk: Launch) -> None:
         tasks = thunk.kernel.tasks

@@ -1,6 +1,6 @@
 """A program with its kernels compiled: plain data that holds no address, ready to be loaded or stored."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,12 +14,12 @@ from thunkwright.runtime.core import threads
 from thunkwright.runtime.core.driver import Command, Opcode
 from thunkwright.runtime.limits import require_memory
 from thunkwright.target import Target
-from thunkwright.thunks.tree import CommandBuffer, Conditional, HostCall, Program, Sequential, Thunk, While
+from thunkwright.thunks.tree import HostCall, Program, Thunk
 
 
 @dataclass
 class Image:
-    """Allocations are named by their index. Without `root`, the whole program is the run of commands from 0."""
+    """Allocations are named by their index. The program is the run of commands from 0."""
 
     code: Code
     symbols: list[str]  # of each kernel that the commands number
@@ -35,9 +35,12 @@ class Image:
     result_shape: Shape
     threads: int
     local_bytes: int  # the most that any kernel needs
-    root: Sequential | None = None  # for a program that needs Python
-    starts: dict[Thunk, int] = field(default_factory=dict)  # the first command of each native part of `root`
     thunks: dict[int, Thunk] = field(default_factory=dict)  # by the number of their command. They are not stored
+
+    @property
+    def host_calls(self) -> dict[int, HostCall]:
+        """By the number of the command that follows. A program that has any needs Python to run."""
+        return {number + 1: thunk for number, thunk in self.thunks.items() if isinstance(thunk, HostCall)}
 
     def bytes_of(self, *kinds: str) -> int:
         return sum(size for kind, size in zip(self.kinds, self.sizes, strict=True) if kind in kinds)
@@ -47,40 +50,21 @@ class Image:
         return self.bytes_of("temp") + self.threads * self.local_bytes
 
 
-def _native_parts(thunk: Thunk) -> Iterator[Thunk]:
-    """What the plain executor hands to the driver."""
-    match thunk:
-        case Sequential():
-            for inner in thunk.thunks:
-                yield from _native_parts(inner)
-        case While() | Conditional():
-            for child in thunk.children:
-                yield from _native_parts(child)
-        case HostCall():
-            pass
-        case _:
-            yield thunk
-
-
 def build_image(
     program: Program,
     target: Target,
     names: Sequence[str] = (),
     verify: bool = False,
     report: Callable[[str], None] | None = None,
+    build: Callable[..., Code] = jit.build,
 ) -> Image:
     """Compile the kernels of a program whose thunk passes have run."""
     allocations = program.allocations
     require_memory(sum(allocation.size for allocation in allocations))
     thread_count = min(target.threads, threads.MAX_THREADS)
-    table, top = Table(thread_count), program.root.thunks
-    all_native = not top or (len(top) == 1 and isinstance(top[0], CommandBuffer))
-    starts = {} if all_native else {part: table.add(part) for part in _native_parts(program.root)}
-    if not starts:
-        table.add(program.root if all_native else Sequential([]))
-
+    table = Table(program.root, thread_count)
     kernels = jit.KernelSet(list(table.kernels), target)
-    code = jit.build(kernels.define(), target, verify, report)
+    code = build(kernels.define(), target, verify, report)
     commands, slots = table.arrays()
     numbers = commands[:, Command.words["kernel"]]
     launches = np.isin(commands[:, Command.words["opcode"]], (Opcode.CALL, Opcode.LAUNCH)) & (numbers != COPY_KERNEL)
@@ -100,7 +84,5 @@ def build_image(
         result_shape=program.result_shape,
         threads=thread_count,
         local_bytes=max(kernels.local_bytes, default=0),
-        root=None if all_native else program.root,
-        starts=starts,
         thunks=table.thunks,
     )

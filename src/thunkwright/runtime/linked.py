@@ -33,6 +33,7 @@ class Linked:
 
     def __init__(self, image: Image, host: Host, target: Target, options: Options) -> None:
         self.host = host
+        self.kept_alive: list[object] = []  # whatever else the commands have been made to point at
         self.signature = Signature(image.parameter_names, image.parameter_shapes, options.donate, image.result_shape)
         self.donated = [
             number in options.donate for number, shape in enumerate(image.parameter_shapes) for _ in shape.leaves()

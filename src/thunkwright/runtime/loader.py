@@ -36,7 +36,7 @@ def load(
     linked = Linked(image, host.start(), target, options)
     if attach:
         attach(linked)
-    needs_python = image.root or options.guard_pages
+    needs_python = image.host_calls or options.guard_pages
     call = Stepper(image, linked, options.guard_pages) if needs_python else make_builtin(image, linked)
     return Executable(call, linked.signature, image.temp_bytes, explain)
 

@@ -1,11 +1,11 @@
-"""The plain executor, for programs that call Python and for `guard_pages`. Command buffers still run natively."""
+"""The plain executor, for programs that call Python and for `guard_pages`. All else still runs natively."""
 
 import itertools
 from typing import Any
 
 import numpy as np
 
-from thunkwright.ir import Shape, dtypes
+from thunkwright.ir import Shape
 from thunkwright.runtime import guards
 from thunkwright.runtime.arguments import Array, dims_of, nest
 from thunkwright.runtime.core.driver import Command, Run
@@ -13,7 +13,7 @@ from thunkwright.runtime.host import address_of
 from thunkwright.runtime.image import Image
 from thunkwright.runtime.limits import lack_of_memory
 from thunkwright.runtime.linked import Linked, aligned
-from thunkwright.thunks.tree import Conditional, HostCall, Sequential, Slice, Thunk, While
+from thunkwright.thunks.tree import HostCall, Slice
 
 
 def _view(buffer: Array, offset: int, shape: Shape) -> Array:
@@ -23,6 +23,7 @@ def _view(buffer: Array, offset: int, shape: Shape) -> Array:
 class Stepper:
     def __init__(self, image: Image, linked: Linked, guard_pages: bool) -> None:
         self._image = image
+        self._host_calls = image.host_calls
         self._linked = linked
         self._guard_pages = guard_pages
         self._calls = itertools.count()
@@ -38,11 +39,7 @@ class Stepper:
             buffers, local = self._guarded_memory(leaves) if self._guard_pages else self._pooled_memory(leaves)
         except (MemoryError, OSError):
             raise lack_of_memory(sum(image.sizes)) from None
-        call = _Call(image, linked, buffers, local)
-        if image.root:
-            call.step(image.root)
-        else:
-            call.execute(0)
+        _Call(image, linked, buffers, local).run(self._host_calls)
         shapes = image.result_shape.leaves()
         results = (_view(buffers[index], 0, shape) for index, (_, shape) in zip(image.results, shapes, strict=True))
         return nest(image.result_shape, map(np.array, results) if self._guard_pages else results)
@@ -67,7 +64,6 @@ class Stepper:
 
 class _Call:
     def __init__(self, image: Image, linked: Linked, buffers: list[Array], local: Array) -> None:
-        self._starts = image.starts
         self._linked = linked
         self._buffers = buffers
         bases = np.array([*map(address_of, buffers), 0], np.int64)  # the last is for NO_ALLOCATION
@@ -82,34 +78,20 @@ class _Call:
         self._run = np.array(run, np.int64)
         self._addresses = address_of(self._run), address_of(linked.commands)
 
-    def execute(self, first_command: int) -> None:
+    def run(self, host_calls: dict[int, HostCall]) -> None:
+        """The driver leaves at each host call that it reaches. Loop counters are in the slots, so it can go on."""
         run, commands = self._addresses
-        self._linked.host.execute(run, commands + first_command * Command.size)
+        position, resume_at = 0, Run.words["resume_at"]
+        while True:
+            self._linked.host.execute(run, commands + position * Command.size)
+            position, self._run[resume_at] = int(self._run[resume_at]), 0
+            if not position:
+                return
+            thunk = host_calls[position]
+            thunk.function([self._array(x) for x in thunk.inputs], [self._array(x, True) for x in thunk.outputs])
 
     def _array(self, where: Slice, writable: bool = False) -> Array:
         array = _view(self._buffers[where.allocation.index], where.offset, where.shape)
         if not writable:
             array.flags.writeable = False
         return array
-
-    def step(self, thunk: Thunk) -> None:
-        match thunk:
-            case Sequential():
-                for inner in thunk.thunks:
-                    self.step(inner)
-            case HostCall():
-                thunk.function([self._array(x) for x in thunk.inputs], [self._array(x, True) for x in thunk.outputs])
-            case While(trip_count=int(turns)):
-                for _ in range(turns):
-                    self.step(thunk.body)
-            case While(predicate=Slice() as predicate):
-                self.step(thunk.condition)
-                while self._array(predicate):
-                    self.step(thunk.body)
-                    self.step(thunk.condition)
-            case Conditional():
-                selector = int(self._array(thunk.selector))
-                chosen = 1 - selector if thunk.selector.shape.dtype is dtypes.PRED else selector
-                self.step(thunk.branches[chosen if 0 <= chosen < len(thunk.branches) else -1])
-            case _:
-                self.execute(self._starts[thunk])

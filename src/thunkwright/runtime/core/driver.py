@@ -26,7 +26,8 @@ class Opcode(IntEnum):
     SWITCH = 6  # skip as many commands as the s32 at the slot says, or `count` if it is out of range
     SET_COUNTER = 7  # the slot itself is the counter
     COUNT_DOWN = 8  # jump if turns are left
-    HAND_OVER = 9  # `kernel(run, slot, count)` does the whole run. The profiler takes over in this way
+    HOST_CALL = 9  # leave, with `count` in `resume_at`. Python makes the call, and starts the driver again there
+    HAND_OVER = 10  # `kernel(run, slot, count)` does the whole run. The profiler takes over in this way
 
 
 class Command(Struct):
@@ -51,6 +52,7 @@ class Run(Struct, alignment=64):
     python_thread = Field()  # null if the caller is not Python, which is then never polled
     next_poll = Field()
     stopped = Field()  # a signal handler raised an exception
+    resume_at = Field()  # after a HOST_CALL, the number of the next command
 
 
 @Procedure
@@ -129,6 +131,8 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
             position.set(Command.item(position.get(), select(chosen < command.count, chosen, command.count)).address)
         with case(Opcode.SET_COUNTER):
             memory(slot)[0] = command.count
+        with fn.when(opcode.eq(Opcode.HOST_CALL)):
+            run.resume_at = command.count
         with fn.when(opcode.eq(Opcode.HAND_OVER), rare=True):
             call(fn, command.kernel, address, command.slot, command.count)
         fn.leave(fn.index(0))
