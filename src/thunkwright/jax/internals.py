@@ -1,18 +1,35 @@
 """All that we use of JAX that is not public, in one place for the day that it moves."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core
-from jax._src.array import ArrayImpl
-from jaxlib import _jax, xla_client
+import numpy as np
 
-__all__ = ["ArrayImpl", "array_maker", "hoisted_constants", "is_eager", "release_dropped_buffers", "trace_context"]
+from thunkwright.jax import versions
 
-is_eager: Callable[[], bool] = core.trace_state_clean  # no transformation is tracing
-trace_context: Callable[[], Any] = config.trace_context  # every setting that tracing depends on, such as x64
-release_dropped_buffers: Callable[[], None] = _jax.collect_garbage  # JAX lets go of NumPy memory late
+with versions.relying_on(jax.__version__):
+    from jax._src import compiler, config, core, source_info_util, stages, traceback_util, xla_bridge
+    from jax._src.array import ArrayImpl as ArrayImpl
+    from jax._src.export._export import call_exported_p
+    from jax._src.interpreters import mlir
+    from jaxlib import _hlo, _jax, xla_client
+    from jaxlib.mlir import ir as ir
+    from jaxlib.mlir.dialects import stablehlo
+
+    is_eager: Callable[[], bool] = core.trace_state_clean  # no transformation is tracing
+    trace_context: Callable[[], Any] = config.trace_context  # every setting that tracing depends on, such as x64
+    release_dropped_buffers: Callable[[], None] = _jax.collect_garbage  # JAX lets go of NumPy memory late
+    parse_options: Callable[[bytes], Any] = xla_client.CompileOptions.ParseFromString
+    module_from_text: Callable[[str], Any] = _hlo.hlo_module_from_text
+    module_from_proto: Callable[[bytes], Any] = _hlo.HloModule.from_serialized_hlo_module_proto
+    ir_context: Callable[[], Any] = mlir.make_ir_context
+    _lower, _compile = mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load
+    _as_text = stages.Executable.as_text
+    traceback_util.register_exclusion(__file__)  # our wrappers are none of the user's frames
+    source_info_util.register_exclusion(__file__)
+    _common_rules, _platform_rules = mlir._lowerings, mlir._platform_specific_lowerings
 
 
 def hoisted_constants(lowered: Any) -> list[Any]:
@@ -27,3 +44,86 @@ def array_maker(aval: Any) -> Callable[[Any], Any]:
     aval = jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
     semantics = xla_client.HostBufferSemantics.ZERO_COPY
     return lambda array: put(aval, sharding, [array], devices, False, False, semantics, True)
+
+
+def stablehlo_version() -> list[int]:
+    return [int(part) for part in stablehlo.get_current_version().split(".")]
+
+
+def register_plugin(platform: str, capsule: object) -> None:
+    xla_bridge._nonexperimental_plugins.add(platform)
+    xla_bridge.register_plugin(platform, c_api=capsule, priority=-100)
+
+
+def lower_as_for_cpu(platform: str, with_common_rule: Sequence[Any]) -> None:
+    """Have JAX lower for `platform` as for the CPU, but for some primitives and those with a rule for `platform`."""
+
+    def call_exported(context: Any, *operands: Any, exported: Any, **parameters: Any) -> Any:
+        if platform in exported.platforms:
+            renamed = {platform: "cpu", "cpu": platform}
+            exported = dataclasses.replace(exported, platforms=tuple(renamed.get(x, x) for x in exported.platforms))
+        return _common_rules[call_exported_p].rule(context, *operands, exported=exported, **parameters)
+
+    common = [(call_exported_p, call_exported), *((p, _common_rules[p].rule) for p in with_common_rule)]
+
+    def lower(*arguments: Any, **named: Any) -> Any:
+        if tuple(named["platforms"]) == (platform,):
+            given = named["lowering_parameters"]
+            own = [(primitive, entry.rule) for primitive, entry in _platform_rules[platform].items()]
+            rules = (*(given.override_lowering_rules or ()), *own, *common)
+            parameters = dataclasses.replace(given, override_lowering_rules=rules)
+            named |= {"platforms": ("cpu",), "backend": None, "lowering_parameters": parameters}
+        return _lower(*arguments, **named)
+
+    mlir.lower_jaxpr_to_module = lower
+
+
+def divert_callbacks(platform: str, divert: Callable[[Callable[[Any], Any], Any, Sequence[Any]], Any]) -> None:
+    """A plugin is not sent a program's callbacks, so `divert(compile, options, callbacks)` compiles such a one."""
+
+    def compile(backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any) -> Any:
+        if host_callbacks and backend.platform == platform:
+            return divert(lambda new: _compile(backend, module, executable_devices, new, ()), options, host_callbacks)
+        return _compile(backend, module, executable_devices, options, host_callbacks)
+
+    compiler.backend_compile_and_load = compile
+
+
+def edit_compiled_text(edit: Callable[[str], str]) -> None:
+    """Pass what `as_text()` of any compiled function gives through `edit`."""
+    stages.Executable.as_text = lambda executable: edit(_as_text(executable))
+
+
+def module_from_artifact(code: bytes) -> Any:
+    return _jax.mlir.mlir_module_to_xla_computation(code).as_hlo_module()
+
+
+def module_text(module: Any, with_metadata: bool) -> str:
+    options = _hlo.HloPrintOptions.short_parsable()
+    options.print_large_constants, options.print_metadata = True, with_metadata
+    return str(module.to_string(options))
+
+
+def result_memory_kinds(code: bytes) -> list[str]:
+    with ir_context() as context:
+        module = stablehlo.deserialize_portable_artifact(context, code)
+        results = ir.SymbolTable(module.operation)["main"].result_attrs
+        return [x["mhlo.memory_kind"].value if "mhlo.memory_kind" in x else "device" for x in results]
+
+
+def compile_with_xla(code: bytes, name: str, options: Any) -> None:
+    """Compile an artifact, under another name, for a CPU client of its own."""
+    replicas, partitions = options.num_replicas, options.num_partitions
+    client = xla_client.make_cpu_client(num_devices=replicas * partitions)
+    ids = np.arange(replicas * partitions, dtype=np.int32).reshape(replicas, partitions)
+    options.device_assignment = xla_client.DeviceAssignment.create(ids)
+    with ir_context() as context:
+        module = stablehlo.deserialize_portable_artifact(context, code)
+        module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
+        client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
+
+
+def cpu_handlers() -> Mapping[str, Any]:
+    """What is registered with `jax.ffi`: a capsule for each stage of a handler, or one capsule for an untyped one."""
+    handlers: Mapping[str, Any] = xla_client.custom_call_targets("cpu")
+    return handlers

@@ -1,5 +1,6 @@
 """Protocol buffers: the two that the plugin writes, and a reader for any."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,3 +48,15 @@ def fields(message: bytes) -> Iterator[tuple[int, Any]]:
         size = varint() if wire_type == _BYTES else {_WIDE: 8, _NARROW: 4}[wire_type]
         yield number, message[position : position + size]
         position += size
+
+
+def values(message: bytes, wanted: int) -> list[Any]:
+    return [value for number, value in fields(message) if number == wanted]
+
+
+def assigned_devices(assignment: bytes) -> list[int]:
+    """The ids in a DeviceAssignmentProto, replica by replica."""
+    packed = (b"".join(values(column, 1)) for column in values(assignment, 3))
+    # With a tag before each, the packed numbers read as fields.
+    columns = [values(re.sub(rb"[\x80-\xff]*[\x00-\x7f]", b"\x08\\g<0>", ids), 1) for ids in packed]
+    return [id_ for replica in zip(*columns, strict=True) for id_ in replica]

@@ -1,0 +1,75 @@
+"""JAX's callbacks into Python, as custom calls of ours."""
+
+import hashlib
+import itertools
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from thunkwright.custom_calls import registry
+from thunkwright.errors import UnsupportedError
+from thunkwright.ir import Module
+from thunkwright.jax import internals
+
+Callback = Callable[..., Any]
+
+_TARGET = re.compile(r'custom_call_target="xla_ffi_(?:partitioned_)?python_cpu_callback"')
+_TAKES_TOKEN = re.compile(r"[^=]*= \(?token\[\]")  # it gives one first if it takes one
+
+_tickets = itertools.count()
+_waiting: dict[bytes, Sequence[Callback]] = {}
+_naming = threading.Lock()
+
+
+def compile_with(compile: Callable[[Any], Any], options: Any, callbacks: Sequence[Callback]) -> Any:
+    """Call `compile` on options that carry a ticket for the callbacks, in a field that we have no other use for."""
+    ticket = b"callbacks %d" % next(_tickets)
+    options = internals.parse_options(options.SerializeAsString())
+    options.executable_build_options.fdo_profile = ticket
+    _waiting[ticket] = callbacks
+    try:
+        return compile(options)
+    finally:
+        del _waiting[ticket]
+
+
+class Targets:
+    """The custom calls that are defined for one program, for as long as this lives."""
+
+    def __init__(self, ticket: bytes) -> None:
+        self._callbacks = _waiting.get(ticket, ())
+
+    def bind(self, text: str) -> str | Module:
+        """Callbacks are bound by editing the text, since a program that is in the cache is never parsed."""
+        if "custom_call_target=" not in text:
+            return text
+        # The names are the same in the next run of a script, so that the cache knows the program again.
+        stem = hashlib.sha256(text.encode()).hexdigest()[:8]
+        names = (f"jax.{stem}.{number}" for number in itertools.count())
+
+        def bound(match: re.Match[str]) -> str:
+            line = text[text.rfind("\n", 0, match.start()) + 1 : text.find("\n", match.end())]
+            callback = self._callback(int(re.findall(r"\{index = (\d+)", line)[-1]))
+            return f'custom_call_target="{self._define(names, _adapted(callback, bool(_TAKES_TOKEN.match(line))))}"'
+
+        return _TARGET.sub(bound, text)
+
+    def _define(self, names: Iterator[str], function: Callback) -> str:
+        with _naming:
+            name = next(itertools.filterfalse(registry.is_registered, names))
+            registry.register_custom_call(name, function)
+        weakref.finalize(self, registry.forget, name).atexit = False
+        return name
+
+    def _callback(self, index: int) -> Callback:
+        if index >= len(self._callbacks):
+            raise UnsupportedError("the program calls back into Python, but was compiled without its callbacks")
+        return self._callbacks[index]
+
+
+def _adapted(callback: Callback, takes_token: bool) -> Callback:
+    if takes_token:
+        return lambda *operands, index: callback(None, *operands)[1:]
+    return lambda *operands, index: callback(*operands)

@@ -1,0 +1,60 @@
+"""What the plugin does with each program that JAX sends."""
+
+import linecache
+import re
+
+from thunkwright import compiler, text
+from thunkwright.errors import Error, Location, Source
+from thunkwright.jax.callbacks import Targets
+from thunkwright.jax.outlines import Outline
+from thunkwright.jax.translation import Settings, translate
+from thunkwright.options import Options
+from thunkwright.pjrt import Program
+
+_NAME = re.compile(r"HloModule ([^\s,]+)")
+_DONORS = re.compile(r"(?:input_output_alias|buffer_donor)=\{ (.*?\)) \}")
+
+
+def compile(code: bytes, options: bytes) -> Program:
+    settings, defaults = Settings.read(options), Options.resolve()
+    names_lines = bool(defaults.dump_to or defaults.profile_to or defaults.watches_thunks)
+    source, partitioned, memory_kinds = translate(code, options, with_metadata=names_lines)
+    header, targets = source[: source.index("\n")], Targets(settings.ticket)
+    donated = sorted({int(number) for found in _DONORS.findall(header) for number in re.findall(r"\((\d+),", found)})
+
+    def annotated() -> str:
+        return translate(code, options, with_metadata=True).text
+
+    def optimised_text() -> str:
+        return compiler.emit(targets.bind(annotated()), "hlo", donate=donated, dump_to="")
+
+    def costs() -> dict[str, float]:  # it also keeps `targets` alive for as long as the program
+        from thunkwright.analysis.cost import computation_cost
+
+        cost = computation_cost(text.parse(optimised_text()).entry)
+        return {"flops": cost.flops, "bytes accessed": cost.bytes}
+
+    try:
+        executable = compiler.compile(targets.bind(source), donate=donated)
+    except Error as error:
+        if error.location:
+            error.location = _in_python(error.location, annotated()) or error.location
+        raise
+    module_proto = (lambda: partitioned) if partitioned else Outline(header, optimised_text)
+    name = _NAME.findall(header)[0]
+    return Program(executable, name, settings.devices, module_proto, costs, donated, settings.replicas, memory_kinds)
+
+
+def _in_python(location: Location, annotated: str) -> Location | None:
+    """From a place in a text that the user has never seen. Metadata only adds lines above the first computation."""
+    from thunkwright.text.sources import SourceLines
+
+    lines_below = location.source.text.count("\n", location.offset)
+    start = len(annotated.rsplit("\n", lines_below + 1)[0])
+    line, module = range(start, annotated.find("\n", start + 1)), text.parse(annotated)
+    instr = next((x for x in module.instructions() if x.location and x.location.offset in line), None)
+    if not (place := instr and SourceLines(module).of(instr)):
+        return None
+    code = linecache.getline(place.file, place.line).rstrip()
+    source = Source(place.file, "\n" * (place.line - 1) + code)
+    return Location(source, len(source.text) - len(code.lstrip()), len(code))

@@ -1,0 +1,72 @@
+"""From what JAX sends to one device's program as HLO text. That takes milliseconds at least, so it is cached."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from thunkwright import cache
+from thunkwright.compiler.identity import runtime_key
+from thunkwright.jax import internals
+from thunkwright.pjrt import protos
+
+_CALLS_TO_PARTITIONERS = b"CustomSPMDPartitioning", b"InspectSharding"  # they run the user's Python
+
+
+class Settings(NamedTuple):
+    """What we use of the options of a compile."""
+
+    devices: Sequence[int]  # replica by replica
+    replicas: int
+    partitions: int
+    partitioning: str  # all else that decides what the partitioner makes
+    ticket: bytes  # for the program's callbacks
+
+    @staticmethod
+    @functools.lru_cache(maxsize=64)
+    def read(serialized: bytes) -> "Settings":
+        options = internals.parse_options(serialized)
+        build, replicas, partitions = options.executable_build_options, options.num_replicas, options.num_partitions
+        assignment = options.device_assignment
+        devices = protos.assigned_devices(assignment.serialize()) if assignment else range(replicas * partitions)
+        free = build.allow_spmd_sharding_propagation_to_parameters, build.allow_spmd_sharding_propagation_to_output
+        return Settings(devices, replicas, partitions, repr((free, build.use_shardy_partitioner)), build.fdo_profile)
+
+
+class Translation(NamedTuple):
+    text: str
+    partitioned: bytes  # the HloModuleProto, if there are several partitions
+    result_memory_kinds: Sequence[str]
+
+
+def translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
+    """Without metadata, the text stays the same when the user's lines move, and so does its entry in the cache."""
+    settings = Settings.read(options)
+    if cache.folder() is None or any(target in code for target in _CALLS_TO_PARTITIONERS):
+        return _translate(code, options, with_metadata)
+    grid = settings.replicas, settings.partitions, settings.partitioning
+    key = runtime_key(f"translation {jax.lib.__version__} {grid} {with_metadata} {hashlib.sha256(code).hexdigest()}")
+    if entry := cache.read(key):
+        kinds, (text, partitioned) = entry
+        return Translation(str(text, "utf-8"), bytes(partitioned), kinds)
+    made = _translate(code, options, with_metadata)
+    cache.write(key, made.result_memory_kinds, [made.text.encode(), made.partitioned])
+    return made
+
+
+def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
+    settings, partitioned = Settings.read(options), b""
+    if settings.partitions > 1:
+        from thunkwright.jax.partitioning import partition  # only a program on several devices pays for the import
+
+        module = internals.module_from_proto(partitioned := partition(code, options))
+    else:
+        module = internals.module_from_artifact(code)
+    header, _, rest = internals.module_text(module, with_metadata).partition("\n")
+    for name, count in ("replica_count", settings.replicas), ("num_partitions", settings.partitions):
+        if count > 1 and f", {name}=" not in header:
+            header += f", {name}={count}"
+    kinds = internals.result_memory_kinds(code) if b"pinned_host" in code else ()
+    return Translation(f"{header}\n{rest}", partitioned, kinds)
