@@ -69,6 +69,9 @@ class Pipeline(Pass):
             checks_honesty = options.check_silent_change or options.check_noop_change
             before = list(map(fingerprint, modules)) if checks_honesty else None
             records = self._open(modules, selector.last_id, child.name)
+            for watcher in options.before_pass:
+                for module, record in records.items():
+                    watcher(module, record)
             observer = self._observer if child.children is None else None
             try:
                 if observer:
