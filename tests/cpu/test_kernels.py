@@ -166,3 +166,14 @@ def test_the_holes_of_a_dilated_input_are_zeros_that_an_infinite_weight_turns_to
     kernel = whole_numbers(3, 3, 16, 16)
     kernel[0, 1, 2, 3] = np.inf
     check(lambda x, kernel: lax.conv_transpose(x, kernel, (2, 2), "SAME"), whole_numbers(1, 20, 20, 16) + 4, kernel)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32])
+def test_a_loop_clamps_the_reads_and_drops_the_writes_that_are_out_of_range(check, dtype):
+    def step(table, at):
+        read = lax.dynamic_index_in_dim(table, at, keepdims=False, allow_negative_indices=False)
+        return table.at[at].add(1.0, wrap_negative_indices=False), read
+
+    limits = np.iinfo(dtype)
+    places = np.array([limits.min, -1, 0, 1, 199, 200, 56, limits.max]).astype(dtype)
+    check(functools.partial(lax.scan, step), whole_numbers(200), places)

@@ -22,6 +22,13 @@ class Lanes(NamedTuple):
     is_spare: bool = False  # seldom run, so short code matters most. If not, the first `var.extent` lanes are in use
 
 
+def _clamp_rarely(index: Value, high: int) -> Value:
+    """The weights make it a branch, so an access need not wait for the clamp of an index that is in range."""
+    inside, edge = index.to(dtypes.U64) <= high, ~(index >> 63) & high
+    text = f'select {inside}, {index}, {edge}, !prof !{{!"branch_weights", i32 2000, i32 1}}'
+    return index.fn.pure(S64, 1, text, index)
+
+
 class Addressing:
     def __init__(self, fn: Function) -> None:
         self.fn = fn
@@ -51,12 +58,14 @@ class Addressing:
             return ZERO + min(max(int(value.uniform), 0), high)
         if (value.ref, high) not in self._runtime:
             bits = 32 if value.dtype.bits <= 32 and high < 1 << 31 else 64
-            if value.dtype.kind == "signed":
+            if value.dtype.kind == "signed" and value.lanes == 1:
+                index = _clamp_rarely(value.to(S64), high)
+            elif value.dtype.kind == "signed":
                 index = intrinsic("smin", intrinsic("smax", value.to(dtypes.signed(bits)), 0), high)
             else:
                 index = intrinsic("umin", value.to(dtypes.unsigned(bits)), high)
             var = self._runtime[value.ref, high] = Var("lookup", high + 1)
-            self.bound[var] = index.to(dtypes.unsigned(bits)).to(S64) if value.lanes == 1 else index
+            self.bound[var] = index.to(S64) if value.lanes == 1 else index
             if lanes and value.lanes > 1:
                 self._lanes[var] = lanes
         return self._runtime[value.ref, high].index

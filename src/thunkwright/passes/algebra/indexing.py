@@ -2,7 +2,7 @@
 
 import math
 
-from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir import Builder, Instr, dtypes, ops
 from thunkwright.passes.algebra.table import (
     apply_elementwise,
     integer_range,
@@ -64,10 +64,10 @@ def scatter_one_window(b: Builder, instr: Instr) -> Instr | None:
 
     # A scatter skips a window that does not fit, where an update would clamp it.
     fits = b.constant(True)
+    unsigned = dtypes.unsigned(indices.shape.dtype.bits)  # as which a negative start is too large
     for d in indexed:
-        dtype = indices.shape.dtype
-        for direction, bound in (("GE", 0), ("LE", min(dims[d] - sizes[d], integer_range(dtype)[1]))):
-            fits = b.add(ops.And(), fits, b.add(ops.Compare(direction), starts[d], b.constant(bound, dtype)))
+        bound = b.constant(min(dims[d] - sizes[d], integer_range(indices.shape.dtype)[1]), unsigned)
+        fits = b.add(ops.And(), fits, b.add(ops.Compare("LE"), b.convert(starts[d], unsigned), bound))
     before = [b.add(ops.DynamicSlice(sizes), x, *starts) for x in arrays]
     after = apply_elementwise(b, op.to_apply, [*before, *(b.reshape(update, sizes) for update in updates)])
     chosen = [b.add(ops.Select(), b.broadcast(fits, sizes), new, old) for new, old in zip(after, before, strict=True)]
