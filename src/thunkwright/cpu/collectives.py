@@ -9,16 +9,14 @@ from thunkwright.buffers.steps import Buffer, Run, View
 from thunkwright.codegen.kernel import Frame, Kernel
 from thunkwright.codegen.values import Value
 from thunkwright.devices import messages
+from thunkwright.devices.in_python import in_python
 from thunkwright.devices.messages import Exchange, Flow, Link, Peers
 from thunkwright.emit import Call
-from thunkwright.emit.thunks import HostFunction
 from thunkwright.errors import UnsupportedError
-from thunkwright.interpreter import evaluate_instr
 from thunkwright.ir import Instr, Module, Shape, ops
 from thunkwright.ir.dtypes import S64, U32
 from thunkwright.ir.groups import DeviceGrid
 from thunkwright.ir.ops.collectives import kind_of
-from thunkwright.runtime.arguments import Array, nest
 from thunkwright.runtime.core.language import WORD, Procedure, call, memory, symbol
 
 _NATIVE = (ops.AllGather, ops.AllToAll, ops.CollectivePermute, ops.CollectiveBroadcast)
@@ -67,13 +65,13 @@ class DeviceEmitter:
             [start] = instr.operands
             if begun := self._started.pop(start, None):
                 return [begun._replace(callee=_DONE)]
-            return [Call(_in_python(instr), run.inputs, run.outputs)] if isinstance(start.op, ops.Recv) else []
+            return [Call(in_python(instr), run.inputs, run.outputs)] if isinstance(start.op, ops.Recv) else []
         if isinstance(op, ops.Recv):
             return []
         plain, kept = (op.wrapped, len(run.inputs)) if isinstance(op, ops.Start) else (op, 0)
         outputs = run.outputs[len(run.inputs) - 1 if isinstance(op, ops.Send) else kept :]
         if isinstance(plain, _IN_PYTHON):
-            return [Call(_in_python(instr), run.inputs, outputs)]
+            return [Call(in_python(instr), run.inputs, outputs)]
         if not isinstance(plain, _NATIVE) or getattr(plain, "dimensions", (0,)) != (0,):
             raise UnsupportedError(
                 f"the cpu backend has no code for {op.opcode} ({instr.name})",
@@ -115,23 +113,3 @@ class DeviceEmitter:
         text = np.frombuffer(label + bytes(WORD - len(label) % WORD), np.int64)
         table = np.concatenate([header, flows, peers.ravel(), members, text], dtype=np.int64)
         return View(Buffer(table.nbytes, "constant", table), Shape(S64, table.shape))
-
-
-def _in_python(instr: Instr) -> HostFunction:
-    """By the interpreter's rule. The outputs are the last leaves of its result."""
-    operands = Shape.tuple_of(x.shape for x in instr.operands)
-    if isinstance(instr.op, ops.Start):
-        instr = Instr(instr.parent, instr.op.wrapped, instr.operands, instr.shape.elements[1], instr.name)
-
-    def function(inputs: list[Array], outputs: list[Array]) -> None:
-        leaves = _flattened(evaluate_instr(instr, nest(operands, iter(inputs))))
-        for output, leaf in zip(outputs, leaves[len(leaves) - len(outputs) :], strict=True):
-            output[...] = leaf
-        if isinstance(instr.op, ops.CollectiveMetadata):
-            outputs[0][1] = outputs[0][3:].ctypes.data
-
-    return function
-
-
-def _flattened(value: object) -> list[object]:
-    return [leaf for element in value for leaf in _flattened(element)] if isinstance(value, tuple) else [value]

@@ -3,7 +3,7 @@
 So any type and any reducer works on any transport, fuses with its neighbours, and gives the same bits everywhere.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
 from thunkwright.ir.dtypes import PRED, S32, U32
@@ -13,13 +13,13 @@ from thunkwright.ir.ops.collectives import NO_CHANNEL
 _WORTH_TWO_STEPS = 64 << 10  # bytes. Above this, each member reduces only its share of an all-reduce
 
 
-def expand_to_data_movement(module: Module) -> bool:
-    """Leaves `all-gather` and `all-to-all` along dimension 0 only, and no `all-reduce` or `reduce-scatter`."""
+def expand_to_data_movement(module: Module, kept: Callable[[Instr], object] | None = None) -> bool:
+    """Leaves `all-gather` and `all-to-all` along dimension 0 only, and no reduction but those that are `kept`."""
     changed = False
     for instr in [x for c in module.computations() if c.has_side_effect for x in c.instructions]:
         op = instr.op
         shuffles = isinstance(op, ops.AllGather | ops.AllToAll) and op.dimensions != (0,)
-        if shuffles or isinstance(op, ops.AllReduce | ops.ReduceScatter):
+        if shuffles or (isinstance(op, ops.AllReduce | ops.ReduceScatter) and not (kept and kept(instr))):
             expansion = _Expansion(instr, DeviceGrid.of(module.attributes))
             results, b = expansion.results(), expansion.b
             replacement = b.pack(results) if instr.shape.is_tuple else results[0]

@@ -50,5 +50,6 @@ def from_static(shape: Shape, value: Any) -> Any:
         return tuple(map(from_static, shape.elements, value))
     if not shape.dynamic:
         return value
-    sizes = dict(zip(shape.dynamic, map(int, value[1:]), strict=True))
-    return value[0][tuple(slice(sizes.get(d)) for d in range(shape.rank))].copy()
+    padded, *given = map(np.asarray, value)  # they may be on a GPU
+    sizes = dict(zip(shape.dynamic, map(int, given), strict=True))
+    return padded[tuple(slice(sizes.get(d)) for d in range(shape.rank))].copy()
