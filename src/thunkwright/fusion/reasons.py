@@ -31,6 +31,7 @@ TOO_LARGE = "Together they would have more ops or arrays than LLVM compiles quic
 UPDATE_IN_PLACE = "One of them updates an array in place, and cannot do that block by block"
 FENCED = "A barrier stood between them, as the scheduler puts round collectives and annotated groups"
 THROUGH_ALIAS = "The reader takes the whole array under another shape"
+JOINED_LATER = "They became neighbours only after fusion, as the turns of a loop do when it is unrolled"
 
 
 class Slower(NamedTuple):

@@ -4,6 +4,7 @@ import re
 import time
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,15 +55,21 @@ def offer_dump(module: Module, record: PassRecord, following: str, options: Opti
     ):
         return
     step = sum(len(earlier.dumps) for earlier in module.pass_records)
-    parts = [module.name, f"{step:04}", record.pipeline, f"after_{record.name}", f"before_{following}"]
-    name = ".".join([f"module_{module.id:04}", *(re.sub(r"[^A-Za-z0-9_-]", "_", part)[:56] for part in parts), "txt"])
+    parts = [f"{step:04}", record.pipeline, f"after_{record.name}", f"before_{following}", "txt"]
+    record.dumps.append(write_dump(module, parts, str(module), options))
+
+
+def write_dump(module: Module, parts: Sequence[str], text: str, options: Options) -> str:
+    """Write a file that is named for the module and then the `parts`, and return its name."""
+    plain = (re.sub(r"[^A-Za-z0-9_-]", "_", part)[:56] for part in (module.name, *parts))
+    name = ".".join([f"module_{module.id:04}", *plain])
     try:
         Path(options.dump_to).mkdir(parents=True, exist_ok=True)
-        Path(options.dump_to, name).write_text(str(module), encoding="utf-8")
+        Path(options.dump_to, name).write_text(text, encoding="utf-8")
     except OSError as error:
         problem = f"cannot write a dump in {options.dump_to}: {error.strerror}"
         raise OptionError(problem, remedy="set dump_to or THUNKWRIGHT_DUMP to a folder that you can write") from None
-    record.dumps.append(name)
+    return name
 
 
 def fingerprint(module: Module) -> int:

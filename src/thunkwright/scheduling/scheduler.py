@@ -33,7 +33,7 @@ class LatencyHidingScheduler(Pass):
     def apply(self, module: Module, context: Context) -> bool:
         options, runs = context.options, set(control_flow_computations(module))
         given = {c: c.instructions for c in module.computations() if c in runs}  # callees first
-        costs, limits = self._cost_model(given, options), _limits(options)
+        costs, limits = cost_model(given, options, self._planned), _limits(options)
         _predict(given, costs)
         before = costs.predictions[module.entry]
         bodies = {x.op.body for c in given for x in c.callers if isinstance(x.op, ops.While)}
@@ -77,16 +77,15 @@ class LatencyHidingScheduler(Pass):
                 return True
         return False
 
-    def _cost_model(self, given: Mapping[Computation, Sequence[Instr]], options: Options) -> CostModel:
-        dones = [x for order in given.values() for x in order if is_done(x) and isinstance(x.operands[0].op, ops.Start)]
-        profile = Profile.load(options.latency_profile) if options.latency_profile else Profile({})
-        missing = [key for key in map(profile_key, dones) if key not in profile.microseconds]
-        if options.latency_profile and missing:
-            problem = (
-                f"{options.latency_profile} lacks {len(missing)} of {len(dones)} collectives, such as {missing[0]}"
-            )
-            warnings.warn(f"{problem}; record it again for this program", stacklevel=2)
-        return CostModel(profile, dones, options.link_latency * 1e-6, self._planned)
+
+def cost_model(given: Mapping[Computation, Sequence[Instr]], options: Options, fusions_are_planned: bool) -> CostModel:
+    dones = [x for order in given.values() for x in order if is_done(x) and isinstance(x.operands[0].op, ops.Start)]
+    profile = Profile.load(options.latency_profile) if options.latency_profile else Profile({})
+    missing = [key for key in map(profile_key, dones) if key not in profile.microseconds]
+    if options.latency_profile and missing:
+        problem = f"{options.latency_profile} lacks {len(missing)} of {len(dones)} collectives, such as {missing[0]}"
+        warnings.warn(f"{problem}; record it again for this program", stacklevel=2)
+    return CostModel(profile, dones, options.link_latency * 1e-6, fusions_are_planned)
 
 
 class _Plan:

@@ -1,0 +1,40 @@
+"""`thunkwright explain`."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import click
+
+import thunkwright as tw
+from thunkwright.cli import devices
+from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
+from thunkwright.cli.job import Job
+from thunkwright.tools import values
+
+
+@command("explain")
+@click.option(
+    "-o", "--output", metavar="OUT.html", help="Where to write the page. [default: NAME.html, for FILE NAME.hlo]"
+)
+@click.option("--no-run", is_flag=True, help="Only compile. The page then has no profile.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, help="How long to keep calling. [default: 1]")
+@input_flag
+@seed_flag
+@backend_flag
+def explain(job: Job, output: str | None, no_run: bool, seconds: float, inputs: list[str], seed: int) -> None:
+    """Write one HTML page about FILE: its profile, graph, passes, memory and kernels."""
+    from thunkwright.tools.explain import page_of  # the other commands do not pay for the import
+
+    path = output or f"{'report' if job.file == '-' else Path(job.file).stem}.html"
+
+    @functools.cache
+    def arguments(executable: tw.Executable) -> dict[int, list[Any]]:
+        return devices.arguments(devices.serve_host(executable, job.module, seed, True), job.module, inputs, seed)
+
+    def call(executable: tw.Executable) -> object:
+        return devices.run(executable, arguments(executable))
+
+    with values.replacing(path, keep=job.file) as file:
+        file.write(page_of(job.module, None if no_run else call, seconds, job.options).encode())
+    click.echo(f"wrote {path}")

@@ -1,0 +1,61 @@
+// Lines of code. Only those in sight are in the document, so any length scrolls smoothly.
+
+const ROW_HEIGHT = 18;
+const wordsOf = (text) => text.split(/([\w.\-]+)/); // the odd parts are words
+
+/**
+ * Each row is {text, kind, other}; words that the text `other` lacks are stressed.
+ * `clicked(word)` hears of clicks on words.
+ */
+function listing(clicked) {
+  const sheet = h(".sheet");
+  const element = h(".listing", { tabindex: 0, onscroll: draw, onclick }, sheet);
+  let [rows, lit, wanted] = [[], null, null];
+
+  function onclick({ target }) {
+    if (target.matches(".sheet span") && getSelection().isCollapsed) clicked(target.textContent);
+  }
+
+  function spans({ text, other }) {
+    const [parts, known] = [wordsOf(text), other && new Set(wordsOf(other))];
+    const defines = parts.findIndex((part) => part === " = ") - 1;
+    const opcode = defines > 0 && parts.findIndex((part, n) => n > defines + 1 && part.startsWith("(")) - 1;
+    return parts.map((part, n) => {
+      if (n % 2 === 0) return part;
+      const role = n === defines ? "defined" : n === opcode ? "opcode" : "";
+      return h(`span.${role}.${part === lit ? "lit" : ""}.${known && !known.has(part) ? "differs" : ""}`, part);
+    });
+  }
+
+  function draw() {
+    if (!element.clientHeight) return;
+    if (wanted !== null) element.scrollTop = wanted * ROW_HEIGHT - element.clientHeight / 3;
+    wanted = null;
+    const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - 10);
+    const shown = rows.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 20);
+    sheet.style.paddingTop = `${first * ROW_HEIGHT}px`;
+    refill(sheet, shown.map((row) => h(`.row.${row.kind ?? ""}`, row.kind === "gap" ? row.text : spans(row))));
+  }
+
+  new ResizeObserver(draw).observe(element);
+  return Object.assign(element, {
+    show(given, row = 0) {
+      [rows, wanted] = [given, row];
+      sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
+      sheet.style.width = `${largest(rows, ({ text }) => text.length) + 4}ch`;
+      draw();
+    },
+    /** Light a word wherever it stands. With `seek`, go to where it is defined or first used. Says whether it is there. */
+    light(word, seek) {
+      const has = (row) => row.kind !== "gap" && row.text.includes(word) && wordsOf(row.text).includes(word);
+      const defined = word ? rows.findIndex((row) => row.text.includes(` ${word} = `)) : -1;
+      const found = defined < 0 && word ? rows.findIndex(has) : defined;
+      lit = word;
+      if (seek && found >= 0) wanted = found;
+      draw();
+      return found >= 0;
+    },
+  });
+}
+
+const plainRows = (text) => text.split("\n").map((line) => ({ text: line }));

@@ -1,0 +1,58 @@
+"""One HTML page that explains a program: its profile, graph, passes, memory, overlap and kernels."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunkwright import compiler
+from thunkwright.compiler.profiling import profile_calls
+from thunkwright.errors import UnsupportedError
+from thunkwright.ir import Module
+from thunkwright.options import Options
+from thunkwright.report.page import Page
+from thunkwright.runtime.executable import Executable
+from thunkwright.target import find_target, runs_here
+from thunkwright.tools.values import replacing
+
+__all__ = ["explain"]
+
+
+def explain(
+    program: Module | str,
+    path: str | os.PathLike[str],
+    arguments: Sequence[Any] | None = None,
+    *,
+    seconds: float = 1.0,
+    **options: Any,
+) -> None:
+    """Write the page to `path`. With `arguments`, the program is run for about `seconds`, and the page has its profile.
+
+    A program for several devices takes a list with one tuple of arguments for each.
+    """
+
+    def call(executable: Executable) -> object:
+        assert arguments is not None
+        return executable.run_replicated(arguments) if executable.devices > 1 else executable(*arguments)
+
+    with replacing(os.fspath(path), keep="") as file:
+        file.write(page_of(program, None if arguments is None else call, seconds, options).encode())
+
+
+def page_of(
+    program: Module | str, call: Callable[[Executable], object] | None, seconds: float, options: dict[str, Any]
+) -> str:
+    """`call` runs an executable once."""
+    page, given = Page(), Options.resolve(**options)
+    if given.backend == "interpreter":
+        raise UnsupportedError("the interpreter compiles nothing to explain", remedy="choose another backend")
+    options = options | page.watching(given)
+    if given.backend != "cpu":
+        unmeasured = f"Only the cpu backend has a profiler, and this program is for {given.backend}."
+    elif not runs_here(find_target(given.cpu, given.threads)):
+        unmeasured = f"This machine cannot run code for {given.cpu}."
+    elif call is None:
+        unmeasured = "For times, leave out --no-run, or give arguments to explain()."
+    else:
+        return page.html(profile_calls(program, call, seconds, **options))
+    compiler.emit(program, "hlo", **options)
+    return page.html(unmeasured)
