@@ -2,6 +2,7 @@
 
 import collections
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,17 +10,17 @@ from pathlib import Path
 import thunkwright as tw
 from fuzz import mutate
 from fuzz.cases import Case
-from fuzz.checks import Failure, Settings, check
+from fuzz.checks import Settings, check
 from fuzz.generate import generate
 from fuzz.scope import ELEMENT_TYPES
-from fuzz.shrink import shrink
-from fuzz.worker import Worker
 from thunkwright.ir import Module, ops
 from thunkwright.ir.ops.collectives import Async, DeviceOp
+from thunkwright.tools.reduce.case import PLUMBING
+from thunkwright.tools.reduce.search import Search
+from thunkwright.tools.worker import Failure, Worker
 
 _OUT_OF_REACH = (ops.ElidedConstant, ops.Uninterpreted, DeviceOp, Async)  # no value, or not one device's alone
 _SHRINKS_PER_KIND = {"wrong": 60, "hang": 0}  # a wrong value shows its cause only once it is shrunk
-_PLUMBING = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement)
 
 
 @dataclass
@@ -37,8 +38,8 @@ class Report:
 
 
 def run(seeds: Iterable[int], mutants: Iterable[int], settings: Settings, folder: Path) -> Report:
-    report, worker = Report(), Worker()
-    try:
+    report = Report()
+    with Worker(_strictly, fresh=True) as worker:
         for seed in seeds:
             _try_module(worker, seed, settings, folder, report)
         for seed in mutants:
@@ -46,9 +47,17 @@ def run(seeds: Iterable[int], mutants: Iterable[int], settings: Settings, folder
             if (failure := worker.run(mutate.check_text, text)) and _record(report, failure, seed) == 1:
                 _stem(folder, failure, []).with_suffix(".txt").write_text(text)
                 print(f"mutant {seed}: {failure.kind}\n{failure.detail}", flush=True)
-    finally:
-        worker.close()
     return report
+
+
+def _strictly(job: Callable[..., object], *arguments: object) -> object:
+    warnings.simplefilter("error", RuntimeWarning)  # none of NumPy's may reach a user
+    return job(*arguments)
+
+
+def shrink(case: Case, still_fails: Callable[[Case], bool]) -> Case:
+    """Every value that stays is the same as before, so the case's tolerances still hold."""
+    return Search(case, still_fails, lambda x: tw.compile(x.text, "interpreter")(*x.arguments)).keeping_values()
 
 
 def _check_seed(seed: int, settings: Settings, announce: Callable[[str], None]) -> Failure | list[str]:
@@ -66,7 +75,7 @@ def _try_module(worker: Worker, seed: int, settings: Settings, folder: Path, rep
     outcome = worker.run(_check_seed, seed, settings)
     if not isinstance(outcome, Failure):
         report.reached.update(outcome)
-    elif outcome.stage == "xla" and outcome.kind.startswith(("Refused", "crash")):
+    elif outcome.stage == "xla" and outcome.kind.startswith(("UnsupportedError", "crash")):
         report.refused_by_xla += 1
     elif (count := _record(report, outcome, seed)) <= max(limit := _SHRINKS_PER_KIND.get(outcome.kind, 3), 1):
         case = generate(seed, settings.xla)[0]
@@ -93,7 +102,7 @@ def _shrunk(worker: Worker, case: Case, failure: Failure, settings: Settings) ->
 
 def _save(case: Case, failure: Failure, seed: int, settings: Settings, folder: Path) -> None:
     """Cases with the same symptom and the same ops count as one."""
-    opcodes = [x.op.opcode for x in tw.parse(case.text).entry.instructions if not isinstance(x.op, _PLUMBING)]
+    opcodes = [x.op.opcode for x in tw.parse(case.text).entry.instructions if not isinstance(x.op, PLUMBING)]
     stem = _stem(folder, failure, list(dict.fromkeys(opcodes))[-3:] if " in " not in failure.kind else [])
     if not stem.with_suffix(".hlo").exists():
         case.save(stem, [f"seed {seed}, {settings}", f"{failure.stage}: {failure.kind}", failure.detail])

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from thunkwright.interpreter.numbers import total_order_key, type_of, widest
+from thunkwright.tools.reduce import case
 
 
 class Tolerance(NamedTuple):
@@ -19,11 +20,8 @@ class Tolerance(NamedTuple):
 
 
 @dataclass
-class Case:
-    text: str
-    arguments: list[np.ndarray]
+class Case(case.Case):
     tolerances: dict[str, Tolerance]  # by the name of an instruction of the entry, whose root is a flat tuple
-    donate: tuple[int, ...] = ()
     stateful: bool = False
 
     def save(self, stem: Path, comments: list[str]) -> None:

@@ -1,11 +1,8 @@
 """Runs one case every way that there is, against the interpreter."""
 
 import contextlib
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +13,16 @@ from thunkwright import expand, interpreter
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module, verify
 from thunkwright.options import Options
-from thunkwright.passes import Pipeline, standard
+from thunkwright.passes import PassRecord, Pipeline, standard
+from thunkwright.tools.reduce.blame import after_each_change
+from thunkwright.tools.worker import Failure
+
+_EXACT_XLA = {  # its optimisations that change values are off
+    "xla_allow_excess_precision": False,
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_enable_fast_min_max": False,
+    "xla_disable_hlo_passes": "algsimp,fusion,constant_folding,simplify-fp-conversions",
+}
 
 
 @dataclass(frozen=True)
@@ -27,12 +33,6 @@ class Settings:
     cpu: str = "host"
     guard_pages: bool = False
     arbitrary_plans: bool = False
-
-
-class Failure(NamedTuple):
-    stage: str
-    kind: str  # shrinking keeps the stage and the kind
-    detail: str = ""
 
 
 class Disagreement(Exception):
@@ -61,47 +61,22 @@ def check(case: Case, settings: Settings, announce: Callable[[str], None] = lamb
     except Disagreement as error:
         return Failure(stage, "wrong", " ".join([str(error), *getattr(error, "__notes__", [])]))
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        place = next((frame for frame in reversed(frames) if "/thunkwright/" in frame.filename), frames[-1])
-        kind = f"{type(error).__name__} in {Path(place.filename).stem} {place.name}"
-        return Failure(stage, kind, "".join(traceback.format_exception(error, limit=-6))[-3000:])
+        return Failure.of(stage, error)
     return None
 
 
-class _AfterEachPass:
-    """An observer of a pipeline, which interprets the module whenever a pass has changed it."""
-
-    def __init__(self, case: Case, module: Module, compare: Callable[..., None]) -> None:
-        self.case, self.module, self.compare = case, module, compare
-
-    def started(self, name: str) -> None:
-        self.first_record = len(self.module.pass_records) - 1
-
-    def failed(self, name: str, error: tw.Error) -> None:
-        pass
-
-    def finished(self, name: str) -> None:
-        if not self.module.pass_records[self.first_record].changed:
-            return
+def _check_passes(case: Case, module: Module, settings: Settings, compare: Callable[..., None]) -> None:
+    def interpret(module: Module, record: PassRecord) -> None:
         try:
-            verify(self.module)
+            verify(module)
             with contextlib.suppress(UnsupportedError):  # until the expansions have removed what has no rule
-                self.compare(interpreter.Interpreter(self.module).run(self.case.arguments))
+                compare(interpreter.Interpreter(module).run(case.arguments))
         except Exception as error:
-            error.add_note(f"(after {name})")
+            error.add_note(f"(after {record.name})")
             raise
 
-
-def _check_passes(case: Case, module: Module, settings: Settings, compare: Callable[..., None]) -> None:
-    module, options = module.clone(), Options(cpu=settings.cpu)
-    observer = _AfterEachPass(case, module, compare)
-    for step in [*expand.for_native(options), *standard.optimisations()]:
-        Pipeline("fuzz", _unrolled(step), observer=observer).run(module, options)
-
-
-def _unrolled(step: object) -> list[object]:
-    """Two rounds of a fixed point's passes, so that each is checked alone, and then the fixed point itself."""
-    return [*(getattr(step, "children", None) or ())] * 2 + [step]
+    options = Options(cpu=settings.cpu, after_pass=(after_each_change(interpret),))
+    Pipeline("fuzz", [*expand.for_native(options), *standard.optimisations()]).run(module.clone(), options)
 
 
 def _check_native(case: Case, module: Module, settings: Settings, compare: Callable[..., None]) -> None:
@@ -121,6 +96,6 @@ def _check_native(case: Case, module: Module, settings: Settings, compare: Calla
 
 
 def _check_xla(case: Case, module: Module, settings: Settings, compare: Callable[..., None]) -> None:
-    from fuzz import xla  # JAX is optional and slow to import
+    from thunkwright.tools import xla  # JAX is optional and slow to import
 
-    compare(xla.run(case.text, case.arguments), any_zero=True)
+    compare(xla.Compiled(module, case.arguments, _EXACT_XLA).results, any_zero=True)

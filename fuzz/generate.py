@@ -30,4 +30,4 @@ def generate(seed: int, portable: bool = False) -> tuple[Case, Module]:
     module.make_names_unique()
     tolerances = {instr.name: tolerance for instr, tolerance in s.tolerances.items() if instr in s.computation}
     donate = tuple(s.some(range(len(s.draft.arguments)))) if s.chance(0.4) else ()
-    return Case(str(module), s.draft.arguments, tolerances, donate, s.draft.stateful), module
+    return Case(str(module), s.draft.arguments, tolerances, s.draft.stateful, donate=donate), module

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import thunkwright as tw
-from fuzz.checks import Failure
 from fuzz.generate import generate
+from thunkwright.tools.worker import Failure
 
 _TOKEN = re.compile(r"\d+|[A-Za-z_]\w*|\s+|.", re.DOTALL)
 _NUMBERS = ["0", "1", "2", "3", "7", "-1", "64", "2147483648", "9223372036854775807", "1" + "0" * 30, "1e999", "0x7f"]

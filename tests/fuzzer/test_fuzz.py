@@ -2,15 +2,12 @@
 
 import numpy as np
 import pytest
-from support import mishaps
 
 import thunkwright as tw
 from fuzz import campaign, checks
 from fuzz.cases import Tolerance, difference
-from fuzz.checks import Failure, Settings, check
+from fuzz.checks import Settings, check
 from fuzz.generate import generate
-from fuzz.shrink import shrink
-from fuzz.worker import Worker
 from thunkwright.ir import ops
 
 
@@ -49,20 +46,10 @@ def test_a_faulty_pass_is_named_and_its_case_shrunk(monkeypatch):
     monkeypatch.setattr(checks.standard, "optimisations", lambda: [swap_subtraction])
     settings = Settings(native=False)
     case = next(case for case, _ in map(generate, range(200)) if check(case, settings))
-    small = shrink(case, lambda smaller: check(smaller, settings) is not None)
+    small = campaign.shrink(case, lambda smaller: check(smaller, settings) is not None)
     assert "after swap_subtraction" in check(small, settings).detail
     opcodes = [x.op.opcode for x in tw.parse(small.text).instructions() if x.op.opcode != "parameter"]
     assert opcodes == ["subtract", "tuple"]
-
-
-def test_the_worker_survives_a_crash_and_a_hang():
-    worker = Worker()
-    try:
-        assert worker.run(mishaps.crash) == Failure("native", "crash SIGKILL")
-        assert worker.run(mishaps.hang, timeout=0.2).kind == "hang"
-        assert worker.run(check, generate(0)[0], Settings(native=False)) is None
-    finally:
-        worker.close()
 
 
 @pytest.mark.parametrize(

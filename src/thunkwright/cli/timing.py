@@ -5,9 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from thunkwright import text
 from thunkwright.errors import Error
 from thunkwright.ir import Module
 from thunkwright.scheduling import predicted_waits
+from thunkwright.text.reader import is_stablehlo
 
 # Compiled first, so that no side's start-up counts as compile time.
 WARM_UP = "HloModule warm_up\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] add(x, x)\n}"
@@ -24,9 +28,15 @@ class Contender(NamedTuple):
 
 def load_xla() -> Callable[..., Contender]:
     try:
-        from thunkwright.cli.xla import contender  # it imports JAX, which is optional
+        from thunkwright.tools import xla  # it imports JAX, which is optional
     except ImportError:
         raise Error("--against xla needs JAX", cause="dependency", remedy="pip install 'thunkwright[jax]'") from None
+
+    def contender(source: str, module: Module, arguments: Sequence[Any]) -> Contender:
+        xla.Compiled(text.parse(WARM_UP), [np.zeros(4, np.float32)])
+        compiled = xla.Compiled(source.removeprefix("\ufeff") if is_stablehlo(source) else module, arguments)
+        return Contender("xla", compiled.compile_time, compiled, compiled.temp_bytes)
+
     return contender
 
 

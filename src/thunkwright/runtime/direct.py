@@ -25,15 +25,12 @@ def make_builtin(image: Image, linked: Linked) -> Callable[..., Any]:
         kept.append(thing)
         return address_of(thing) if isinstance(thing, np.ndarray) else id(thing)
 
-    slots_offset = aligned(Run.size + WORD * (entry.FIRST_PARAMETER_BASE + len(image.parameters) + len(image.results)))
-    temp_offsets, temps_end = lay_out(image, ("temp",), slots_offset + WORD * len(image.slots))
-    local_stride = aligned(image.local_bytes, 128)
+    slots, layout = lay_out_call(image, linked.constant_offsets)
     result = image.result_shape
     is_nested = any(element.is_tuple for element in result.elements)
     plan = Plan.pack(
         commands=address_of(linked.commands),
-        slots=keep(_based_slots(image, temp_offsets, linked.constant_offsets)),
-        slot_count=len(image.slots),
+        slots=keep(slots),
         parameters=keep(_parameter_leaves(image, linked.donated)),
         parameter_count=len(image.parameters),
         argument_count=-1 if any(shape.is_tuple for shape in image.parameter_shapes) else len(image.parameters),
@@ -42,17 +39,28 @@ def make_builtin(image: Image, linked: Linked) -> Callable[..., Any]:
         result_count=len(image.results),
         returns_tuple=result.is_tuple,
         constants=address_of(linked.constants),
-        scratch_bytes=temps_end + image.threads * local_stride,
-        slots_offset=slots_offset,
-        local_end_offset=temps_end + local_stride,
-        local_stride=local_stride,
-        threads=image.threads,
         float_mode=linked.float_mode,
         check=keep(linked.signature.check),
         nest=keep(lambda leaves: nest(result, iter(leaves))) if is_nested else 0,
         refuse=keep(functools.partial(_refuse, sum(image.sizes))),
+        **layout,
     )
     return linked.host.builtin(np.array(plan, np.int64), *kept)
+
+
+def lay_out_call(image: Image, constant_offsets: dict[int, int]) -> tuple[Array, dict[str, int]]:
+    """The slots of a `Plan`, and its fields that describe the scratch block of a call."""
+    slots_offset = aligned(Run.size + WORD * (entry.FIRST_PARAMETER_BASE + len(image.parameters) + len(image.results)))
+    temp_offsets, temps_end = lay_out(image, ("temp",), slots_offset + WORD * len(image.slots))
+    local_stride = aligned(image.local_bytes, 128)
+    return _based_slots(image, temp_offsets, constant_offsets), {
+        "slot_count": len(image.slots),
+        "scratch_bytes": temps_end + image.threads * local_stride,
+        "slots_offset": slots_offset,
+        "local_end_offset": temps_end + local_stride,
+        "local_stride": local_stride,
+        "threads": image.threads,
+    }
 
 
 def _refuse(needed: int) -> NoReturn:

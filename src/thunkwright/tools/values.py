@@ -1,6 +1,7 @@
 """The arguments and results of a program: making, reading, showing, comparing and saving them."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import zipfile
@@ -17,6 +18,7 @@ from thunkwright.ir import Module, Shape, dtypes
 from thunkwright.runtime.arguments import Array, dims_of, nest
 
 _TOLERANCES = {dtypes.F64: 1e-9, dtypes.F32: 1e-3}  # narrower floats get four of their own steps
+_drafts = itertools.count()
 
 
 def arguments(module: Module, paths: Sequence[str], seed: int) -> list[Any]:
@@ -133,7 +135,7 @@ def save(file: IO[bytes], results: Sequence[Array]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str, keep: str) -> Iterator[IO[bytes]]:
+def replacing(path: str, keep: str = "") -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only if the block ends well. `keep` is a file that it may not replace."""
     target = Path(os.path.realpath(path))
     exists = os.path.exists(target)
@@ -141,7 +143,7 @@ def replacing(path: str, keep: str) -> Iterator[IO[bytes]]:
         raise Error(f"cannot write {path}: it is not a file that may be written", cause="file")
     if exists and os.path.exists(keep) and target.samefile(keep):
         raise Error(f"writing {path} would overwrite the program", cause="file", remedy="name another file")
-    draft = target.with_name(f".thunkwright-{os.getpid()}.partial")
+    draft = target.with_name(f".thunkwright-{os.getpid()}-{next(_drafts)}.partial")
     try:
         draft.touch()
     except OSError as error:

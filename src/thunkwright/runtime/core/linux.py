@@ -8,9 +8,9 @@ import resource
 from pathlib import Path
 
 from thunkwright.codegen.function import Function
-from thunkwright.codegen.values import Value, select
+from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import S64
-from thunkwright.runtime.core.language import Word, call
+from thunkwright.runtime.core.language import WORD, Word, as_int, call
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
@@ -20,6 +20,7 @@ _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
 _FUTEX_WAIT_BITSET_PRIVATE, _FUTEX_WAKE_BITSET_PRIVATE = 137, 138
 _CLOCK_MONOTONIC, _CLOCK_MONOTONIC_COARSE = 1, 6
 _MADV_HUGEPAGE = 14
+_AFFINITY_WORDS = 128  # a bit for each of the most cores that Linux can have
 
 # For native code
 
@@ -45,6 +46,15 @@ def wake(address: Value, groups: Word = EVERY_WAITER) -> None:
 
 def yield_core(fn: Function) -> None:
     call(fn, "sched_yield")
+
+
+def allowed_cores(fn: Function) -> Value:
+    """How many cores the process may run on."""
+    mask, count = fn.stack(S64, _AFFINITY_WORDS), fn.variable(fn.index(0))
+    answer = call(fn, "sched_getaffinity", call(fn, "getpid"), _AFFINITY_WORDS * WORD, mask.address)
+    with fn.when(as_int(answer).eq(0)), fn.loop(0, _AFFINITY_WORDS) as word:
+        count.set(count.get() + intrinsic("ctpop", mask[word]))
+    return intrinsic("smax", count.get(), 1)
 
 
 def map_pages(size: Value) -> Value:

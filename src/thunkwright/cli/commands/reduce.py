@@ -1,0 +1,54 @@
+"""`thunkwright reduce`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
+from thunkwright.cli.job import Job
+from thunkwright.errors import Error
+from thunkwright.tools import values
+
+_MOST_LINES_SHOWN = 60
+
+
+@command("reduce")
+@click.option("-o", "--output", metavar="SMALL.hlo", required=True, help="The result. Its arguments go in SMALL.npz.")
+@click.option("--against", metavar="B|xla", help="The backend whose results are right, or XLA. [default: interpreter]")
+@click.option(
+    "--command",
+    metavar="'LINE {}'",
+    help="A shell command that fails on FILE, as the check. {} stands for the module, and {inputs} for its arguments.",
+)
+@click.option("--tolerance", type=float, help="The relative error to allow. [default: as for run --check]")
+@click.option("--timeout", type=float, metavar="SECONDS", help="When a check counts as a hang. [default: 60 at most]")
+@input_flag
+@seed_flag
+@backend_flag
+def reduce(job: Job, output: str, inputs: list[str], seed: int, **check: Any) -> None:
+    """Shrink FILE while it still gives a wrong result, an error, a crash or a hang, and name the pass at fault."""
+    from thunkwright.tools.reduce import reduce  # only this command pays for the import
+
+    saved = Path(os.path.splitext(output)[0] + ".npz")
+    for written in Path(output), saved:
+        if written.exists() and any(os.path.exists(read) and written.samefile(read) for read in (job.file, *inputs)):
+            raise Error(f"writing {written} would overwrite an input", cause="file", remedy="name another file")
+    lines: list[str] = []
+
+    def progress(line: str) -> None:
+        lines.append(line)
+        click.echo(line, err=True)
+
+    arguments = values.arguments(job.module, inputs, seed)
+    try:
+        result = reduce(job.module, output, arguments, progress=progress, **check, **job.options)
+    except KeyboardInterrupt:
+        click.echo("\ninterrupted" + f"; the best so far is in {output} and {saved}" * (len(lines) > 2), err=True)
+        sys.exit(128 + signal.SIGINT)
+    if (shown := str(result.module)).count("\n") <= _MOST_LINES_SHOWN:
+        click.echo(shown)
+    click.echo("\n".join(filter(None, [result.failure, result.explanation, f"wrote {output} and {saved}"])))
