@@ -44,8 +44,6 @@ def test_results_belong_to_the_caller(backend):
 @pytest.mark.parametrize(
     ("program", "options", "message"),
     [
-        (TEXT, {"backend": "cuda"}, "no cuda backend"),
-        (TEXT, {"backend": "cuda-sim"}, "no cuda-sim backend"),
         (TEXT, {"backend": "cpo"}, "did you mean cpu"),
         (TEXT, {"donate": [1]}, "donate lists parameter 1"),
         (TEXT, {"thread": 1}, "did you mean threads"),

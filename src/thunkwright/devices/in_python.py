@@ -13,7 +13,7 @@ def in_python(instr: Instr) -> HostFunction:
         instr = Instr(instr.parent, instr.op.wrapped, instr.operands, instr.shape.elements[1], instr.name)
 
     def function(inputs: list[Array], outputs: list[Array]) -> None:
-        leaves = _flattened(evaluate_instr(instr, nest(operands, iter(inputs))))
+        leaves = flattened(evaluate_instr(instr, nest(operands, iter(inputs))))
         for output, leaf in zip(outputs, leaves[len(leaves) - len(outputs) :], strict=True):
             output[...] = leaf
         if isinstance(instr.op, ops.CollectiveMetadata):
@@ -22,5 +22,5 @@ def in_python(instr: Instr) -> HostFunction:
     return function
 
 
-def _flattened(value: object) -> list[object]:
-    return [leaf for element in value for leaf in _flattened(element)] if isinstance(value, tuple) else [value]
+def flattened(value: object) -> list[object]:
+    return [leaf for element in value for leaf in flattened(element)] if isinstance(value, tuple) else [value]

@@ -8,15 +8,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from thunkwright.gpu.libraries.base import Descriptor
 from thunkwright.runtime.arguments import Array
+from thunkwright.target import Target
 
-ALIGNMENT = 256  # of an allocation
 Handle = Any  # of a function, an event, a graph or a condition. What it names is freed when it is dropped
 
 
 class Region(NamedTuple):
     address: int
     size: int
+    is_written: bool = False
+
+    def part(self, offset: int, size: int) -> "Region":
+        return Region(self.address + offset, size, self.is_written)
 
 
 @dataclass(frozen=True)
@@ -39,52 +44,58 @@ class Test(NamedTuple):
     counts_down: bool = False
 
 
-class Prepared(Protocol):
-    """An operation, made ready for one device."""
+class Prepared(NamedTuple):
+    """An operation, made ready for one device: `enqueue(stream, inputs, outputs, workspace)`."""
 
-    @property
-    def workspace_bytes(self) -> int: ...
-
-    def enqueue(self, stream: int, inputs: Sequence[Region], outputs: Sequence[Region], workspace: int) -> None: ...
+    enqueue: Callable[[int, Sequence[Region], Sequence[Region], Region], None]
+    workspace_bytes: int = 0
 
 
 class Driver(Protocol):
     name: str
     architecture: int  # 90 for sm_90
     dlpack_device: tuple[int, int]
+    is_simulated: bool
 
-    def activate(self) -> None:
-        """Make it the calling thread's device."""
+    def current(self) -> AbstractContextManager[None]:
+        """Makes it the calling thread's device. Every other method needs that."""
 
     def memory(self) -> tuple[int, int]:
         """The bytes that are free, and that there are."""
 
     def allocate(self, size: int) -> int | None:
-        """None if there is no room."""
+        """An address that is a multiple of 256, or None if there is no room."""
 
-    def free(self, address: int) -> None:
-        """No work that uses it may be unfinished."""
+    def free(self, addresses: Sequence[int]) -> None:
+        """It first waits for all work on the device, whoever gave it."""
+
+    def forget(self, region: Region, stream: int) -> None:
+        """From here on in the stream, its contents are undefined."""
 
     def upload(self, address: int, source: Array, stream: int) -> None:
-        """Both this and `download` take contiguous bytes, and wait for the stream."""
+        """Of a contiguous array, which may change as soon as this returns."""
 
-    def download(self, destination: Array, address: int, stream: int) -> None: ...
+    def download(self, destination: Array, address: int, stream: int) -> None:
+        """To a contiguous array. It waits for the stream."""
+
     def copy(self, destination: int, source: Region, stream: int) -> None: ...
     def fill(self, destination: Region, word: int, stream: int) -> None:
         """With a 32-bit word. Zero may fill any number of bytes."""
 
-    def load(self, kernels: Sequence[Any]) -> list[Handle]:
-        """A function for each of our `DeviceKernel`s."""
+    def load(self, kernels: Sequence[Any], target: Target) -> list[Handle]:
+        """A function for each of our own kernels."""
 
-    def load_binary(self, binary: Binary) -> Handle: ...
+    def load_binary(self, binary: Binary, parameters: int) -> Handle:
+        """A function for a user's kernel, which is refused unless it has that many parameters."""
+
     def launch(self, function: Handle, arguments: Sequence[Region], stream: int) -> None: ...
-    def prepare(self, descriptor: Any) -> Prepared:
+    def prepare(self, descriptor: Descriptor) -> Prepared:
         """For a call of cuBLAS, cuFFT, cuDNN or CUB."""
 
     def bindings(self, library: str) -> Any:
-        """Those of `nccl` or `nvshmem`. It raises ImportError if they are missing."""
+        """Those of `nccl` or `nvshmem`. It raises `MissingLibrary` if they cannot be loaded."""
 
-    def call_with_stream(self, function: Callable[[], None], stream: int) -> None:
+    def call_with_stream(self, function: Callable[[], None], regions: Sequence[Region], stream: int) -> None:
         """For a user's function that puts work of its own on the stream."""
 
     def new_stream(self) -> int:
@@ -104,5 +115,7 @@ class Driver(Protocol):
         """During a capture: a flag for one later `conditional` on the same stream."""
 
     def set_condition(self, condition: Handle, test: Test, stream: int) -> None: ...
-    def conditional(self, condition: Handle, repeats: bool, stream: int, inner: int) -> AbstractContextManager[None]:
-        """What the stream `inner` is given meanwhile will run if the flag is set or, with `repeats`, while it is."""
+    def conditional(
+        self, condition: Handle, repeats: bool, stream: int, inner: int, enqueue: Callable[[], None]
+    ) -> None:
+        """What `enqueue` puts on the stream `inner` will run if the flag is set or, with `repeats`, while it is."""

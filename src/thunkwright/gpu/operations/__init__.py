@@ -1,0 +1,1 @@
+"""What a `StreamCall` thunk can put on a GPU's stream."""
