@@ -1,10 +1,10 @@
 """thunkwright: a compiler for HLO and StableHLO, in Python."""
 
-from thunkwright.compiler import compile
+from thunkwright.compiler import compile, to_device
 from thunkwright.custom_calls import register_custom_call
 from thunkwright.errors import Error
 from thunkwright.runtime.executable import Executable
 from thunkwright.text import load, parse
 
-__all__ = ["Error", "Executable", "compile", "load", "parse", "register_custom_call"]
+__all__ = ["Error", "Executable", "compile", "load", "parse", "register_custom_call", "to_device"]
 __version__ = "0.1.0"
