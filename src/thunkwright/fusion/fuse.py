@@ -28,6 +28,7 @@ class Fuse:
 
     target: Target
     is_matmul: Callable[[Instr], bool]
+    group: type[Group] = Group  # which brings the cost model
     name = "fuse"
 
     def __call__(self, module: Module, context: Context | None = None) -> bool:
@@ -38,7 +39,7 @@ class Fuse:
         _normalise(computation)
         found = StageFinder(computation, self.target.vector_bytes // 4, self.is_matmul)
         grouping = _Grouping(computation, found, self.target)
-        groups = grouping.groups()
+        groups = grouping.groups(self.group)
         crossings = [] if remarks is None else list(grouping.crossings(groups))
         fusions = outline(computation, groups)
         if remarks is not None:
@@ -135,9 +136,9 @@ class _Grouping:
         pairs = (user, producer.content), (producer.content, user)
         return not any(root in b.members for a, b in pairs for root in a.roots)
 
-    def groups(self) -> list[Group]:
+    def groups(self, kind: type[Group]) -> list[Group]:
         """Join stages across the largest arrays first, wherever the cost model finds that faster."""
-        groups = {self._node(stage): Group.of(stage, self._target, self._escapes) for stage in self._stages}
+        groups = {self._node(stage): kind.of(stage, self._target, self._escapes) for stage in self._stages}
         refused: dict[tuple[Group, Group], Refusal] = {}
         for source in sorted(self._readers, key=lambda source: -source.shape.bytes):
             readers = [self._node(stage) for stage in self._readers[source]]

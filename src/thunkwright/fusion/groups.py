@@ -112,12 +112,15 @@ class Group:
         self._target, self._escapes = target, escapes
         self.producers = {root: stage for stage in self.stages for root in stage.roots}
         self.results = [root for root, stage in self.producers.items() if stage.updated or escapes(root, self.stages)]
-        self.tiling: Tiling = best_tiling(self._workload(), target.threads, target.cache_bytes)
+        self.tiling: Tiling = self._tiling()
 
-    @staticmethod
-    def of(stage: Stage, target: Target, escapes: Callable[[Instr, list[Stage]], bool]) -> "Group":
+    def _tiling(self) -> Tiling:
+        return best_tiling(self._workload(), self._target.threads, self._target.cache_bytes)
+
+    @classmethod
+    def of(cls, stage: Stage, target: Target, escapes: Callable[[Instr, list[Stage]], bool]) -> "Group":
         facts = Facts(stage, target)
-        return Group([facts], [{stage: position} for position in facts.granules], target, escapes)
+        return cls([facts], [{stage: position} for position in facts.granules], target, escapes)
 
     def joined(self, other: "Group", shared: Instr | None = None) -> "Group | None":
         """Both groups as one, cut where they agree on what passes between them, and on the `shared` input."""
@@ -140,7 +143,7 @@ class Group:
                 return None
         if sum(bool(fact.stage.updated) for fact in facts) > 1 and len(cuts) > 1:
             cuts = [c for c in cuts if all(c[f.stage] in f.partial for f in facts if f.stage.updated)]
-        group = Group(facts, cuts, self._target, self._escapes)
+        group = type(self)(facts, cuts, self._target, self._escapes)
         return group if all(group.is_partial(fact) for fact in facts if fact.stage.updated) else None
 
     def _links(self, user: "Group") -> Iterator[tuple[Callable[[Cut], int | None], Callable[[Cut], int | None]]]:

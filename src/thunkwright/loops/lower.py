@@ -29,6 +29,8 @@ _WORTH_SHARING = 1024  # bytes: smaller buffers may end up in registers
 class Lowering:
     """`grids` are the kernels of a fusion, to be run in turn. They take its operands, its results and a workspace."""
 
+    stage_lowering = StageLowering
+
     def __init__(self, fusion: Instr) -> None:
         assert isinstance(fusion.op, ops.Fusion)
         self.plan, body = plan_of(fusion), fusion.op.calls
@@ -80,13 +82,21 @@ class Lowering:
             roots = [self.instrs[position] for position in stage.roots]
             rank = len(loop_dims(stage.kind, roots[0]))
             targets = [
-                self.partials.get(stage) or self.arguments.get(root) or _local(root, position, spans[:rank])
+                self.partials.get(stage) or self.arguments.get(root) or self._local(root, position, spans[:rank])
                 for root, position in zip(roots, stage.roots, strict=True)
             ]
-            stages += StageLowering(stage, roots, targets, arrays, spans[:rank], spans[rank:]).stages()
+            stages += self.stage_lowering(stage, roots, targets, arrays, spans[:rank], spans[rank:]).stages()
             arrays.update(zip(roots, targets, strict=True))
-        share_locals(stages, _WORTH_SHARING)
+        self._share(stages)
         return Region(tuple(var for var, _ in pieces if var.extent > 1), tuple(stages))
+
+    def _local(self, root: Instr, position: int, spans: Sequence[Span]) -> Array:
+        dims, layout = tuple(size for _, size in spans), root.shape.layout
+        buffer = Buffer(f"local{position}", root.shape.dtype, storage.stored_size(dims, layout), "local")
+        return Array(buffer, dims, layout, tuple(origin for origin, _ in spans))
+
+    def _share(self, stages: Sequence[Stage]) -> None:
+        share_locals(stages, _WORTH_SHARING)
 
     def _clear_partial(self, stage: StagePlan) -> Stage:
         array = self.partials[stage]
@@ -112,9 +122,3 @@ class Lowering:
         total = Fold([self.task], monoid_of(root), [converted(initial, dtype)], [array.load(index)])
         nest = Nest(tuple(loops), (self.arguments[root].store(index, converted(Pick(total, 0), root.shape.dtype)),))
         return Grid(Var("task", tasks), (Region((block,) * (tasks > 1), (nest,)),))
-
-
-def _local(root: Instr, position: int, spans: Sequence[Span]) -> Array:
-    dims, layout = tuple(size for _, size in spans), root.shape.layout
-    buffer = Buffer(f"local{position}", root.shape.dtype, storage.stored_size(dims, layout), "local")
-    return Array(buffer, dims, layout, tuple(origin for origin, _ in spans))
