@@ -1,11 +1,12 @@
 """Devices as threads of this process."""
 
+import functools
 import queue
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from thunkwright.devices import messages
+from thunkwright.devices import crew, messages
 from thunkwright.devices.device import Device, Handlers
 from thunkwright.errors import DeviceError, Error, LimitError
 from thunkwright.ir.groups import DeviceGrid
@@ -13,6 +14,7 @@ from thunkwright.runtime.host import address_of, aligned_zeros
 
 MOST_DEVICES = 1024
 _LOOKS_BEFORE_DEADLOCK = 3
+_WAKE_SECONDS = 0.1  # a signal that comes just before a wait begins does not end it
 
 
 class Cluster:
@@ -30,7 +32,7 @@ class Cluster:
         self._waits: dict[int, tuple[float, str]] = {}  # since when each device has been stuck, and in what
         self._looks: dict[int, int] = {}  # how often each has tried again since `_waits` last changed
         self._lock = threading.Lock()
-        self._ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run_alone(self, call: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Device 0, on the calling thread."""
@@ -41,17 +43,24 @@ class Cluster:
         """The caller only waits, so that Ctrl-C never takes buffers away from under a peer that is reading them."""
         try:
             for device, given in zip(self.devices, arguments, strict=True):
-                threading.Thread(target=self._work, args=(device, call, given), daemon=True).start()
-            for _ in self.devices:
-                self._ended.get(timeout=min(self._timeout, threading.TIMEOUT_MAX) if self.errors else None)
-        except queue.Empty:
-            pass  # a device that only computes does not notice a failure
+                crew.start(functools.partial(self._work, device, call, given), self._ended)
+            self._wait()
         except BaseException as error:
             self.fail(error)
             raise
         if self.errors:
             raise self.errors[0]
         return [self._results[device.number] for device in self.devices]
+
+    def _wait(self) -> None:
+        """Until all have ended. After a failure, not for ever: a device that only computes does not notice one."""
+        running, patience = len(self.devices), self._timeout
+        while running and patience > 0:
+            try:
+                self._ended.get(timeout=_WAKE_SECONDS)
+                running -= 1
+            except queue.Empty:
+                patience -= _WAKE_SECONDS if self.errors else 0
 
     def _work(self, device: Device, call: Callable[..., Any], arguments: Sequence[Any]) -> None:
         try:
@@ -66,8 +75,6 @@ class Cluster:
                 error.message += f" (on device {device.number})"
             self.fail(error)
             device.abandon()
-        finally:
-            self._ended.put(device.number)
 
     def fail(self, error: BaseException) -> None:
         """End the run on every device. Once this returns, none reads the buffers of another."""
