@@ -9,7 +9,7 @@ from thunkwright.codegen.values import Value, select
 from thunkwright.pjrt.api import ExecuteArgs, ExecuteOptions, Status
 from thunkwright.pjrt.core import buffers, python
 from thunkwright.pjrt.core.handles import Buffer, Device, Loaded, Outcome, Result, out_of_memory, outcome
-from thunkwright.runtime.core import blocks, driver, processor
+from thunkwright.runtime.core import blocks, driver
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, Leaf, Plan, prepare_run
 from thunkwright.runtime.core.language import WORD, Procedure, as_int, call, leave_if, memory
 
@@ -71,10 +71,7 @@ def run_natively(fn: Function, plan_address: Value, scratch: Value) -> Value:
     # JAX calls from a thread of Python's that has let go of the GIL, and taking it back can cost milliseconds.
     is_released = run.python_thread.ne(0) & as_int(call(fn, "PyGILState_Check")).eq(0)
     with fn.when(is_released):
-        run.next_poll, run.stopped, run.caller = 0, 0, call(fn, "pthread_self")
-        run.callers_float_mode = processor.swap_float_mode(run.float_mode)
-        driver.walk(fn, scratch, plan.commands)
-        processor.swap_float_mode(run.callers_float_mode)
+        driver.drive(fn, scratch, plan.commands)
         leave_if(run.stopped.eq(0))
     gil, error = call(fn, "PyGILState_Ensure"), fn.variable(fn.index(0))
     with fn.when(~is_released):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import resource
@@ -77,11 +78,17 @@ def prefer_huge_pages(start: Value, size: Value) -> None:
 
 def memory_bytes() -> int:
     """The most memory that this process can have: the machine's, within the limits of its container and its own."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * PAGE, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    limits = [os.sysconf("SC_PHYS_PAGES") * PAGE, resource.getrlimit(resource.RLIMIT_AS)[0], *_container_limits()]
+    return min(limit for limit in limits if limit > 0)
+
+
+@functools.cache
+def _container_limits() -> list[int]:
+    limits = []
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # no such cgroup, or the limit is "max"
             limits.append(int(Path(path).read_text()))
-    return min(limit for limit in limits if limit > 0)
+    return limits
 
 
 def private_pages(size: int) -> mmap.mmap:

@@ -1,0 +1,58 @@
+"""Running tests with thunkwright as JAX's backend. They share one other process, so a crash fails only its own test."""
+
+import faulthandler
+import functools
+import importlib
+import multiprocessing
+import os
+import signal
+import traceback
+
+import pytest
+
+DEVICES = 4
+_SECONDS = 120
+
+
+def on_plugin(test):
+    """Decorates a test that takes no fixtures. Put `parametrize` outside it."""
+
+    @functools.wraps(test)
+    def remotely(**parameters):
+        process, pipe = _server()
+        pipe.send((test.__module__, test.__name__, parameters))
+        try:
+            failure = pipe.recv()
+        except EOFError:
+            _server.cache_clear()
+            process.join()
+            failure = f"the process hung or died, with status {process.exitcode}"
+        if failure:
+            pytest.fail(failure, pytrace=False)
+
+    return remotely
+
+
+@functools.cache
+def _server():
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _serve(pipe):
+    os.environ.update(JAX_PLATFORMS="thunkwright", THUNKWRIGHT_DEVICES=str(DEVICES))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    importlib.import_module("thunkwright.native.llvm").always_verify = True
+    while True:
+        module, name, parameters = pipe.recv()
+        faulthandler.dump_traceback_later(_SECONDS, exit=True)
+        try:
+            getattr(importlib.import_module(module), name).__wrapped__(**parameters)
+            pipe.send("")
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()
