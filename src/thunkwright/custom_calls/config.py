@@ -26,22 +26,22 @@ def config_bytes(instr: Instr) -> bytes:
         raise ParseError(f"the backend_config of {instr.name} cannot be read: {error}") from None
 
 
-def read_config(instr: Instr) -> dict[str, Any]:
+def read_config(instr: Instr, numpy_scalars: bool = False) -> dict[str, Any]:
     """A dictionary's entries. Any other configuration is one entry, `backend_config`, of bytes."""
     raw = config_bytes(instr)
     text = raw.decode(errors="replace")
     if not _DICTIONARY.match(text):
         return {"backend_config": raw} if raw else {}
     try:
-        entries: dict[str, Any] = _Reader(text).value(0)
+        entries: dict[str, Any] = _Reader(text, numpy_scalars).value(0)
     except (ValueError, TypeError, OverflowError, struct.error) as error:
         raise ParseError(f"the backend_config of {instr.name} cannot be read: {error}") from None
     return entries
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
-        self._tokens = _TOKEN.findall(text)[::-1]
+    def __init__(self, text: str, numpy_scalars: bool) -> None:
+        self._tokens, self._numpy_scalars = _TOKEN.findall(text)[::-1], numpy_scalars
 
     def value(self, depth: int) -> Any:
         if depth > _MAX_DEPTH:
@@ -58,7 +58,8 @@ class _Reader:
             return np.array([_scalar(self._take(), element) for _ in self._until(">")], _numpy_type(element))
         if token == "dense":
             return self._dense(depth)
-        return _scalar(token, self._take() if self._accept(":") else "")
+        scalar = _scalar(token, type_name := self._take() if self._accept(":") else "")
+        return _numpy_type(type_name).type(scalar) if type_name and self._numpy_scalars else scalar
 
     def _entry(self, depth: int) -> tuple[str, Any]:
         key = self._take()

@@ -6,5 +6,7 @@ if find_spec("jax") is None:
     raise ModuleNotFoundError("thunkwright.jax needs JAX: pip install 'thunkwright[jax]'", name="jax")
 
 from thunkwright.jax.dispatch import jit
+from thunkwright.jax.profiling import profile
+from thunkwright.jax.xla_passes import register_xla_pass
 
-__all__ = ["jit"]
+__all__ = ["jit", "profile", "register_xla_pass"]

@@ -1,5 +1,6 @@
 """JAX's callbacks into Python, as custom calls of ours."""
 
+import functools
 import hashlib
 import itertools
 import re
@@ -15,7 +16,8 @@ from thunkwright.jax import internals
 
 Callback = Callable[..., Any]
 
-_TARGET = re.compile(r'custom_call_target="xla_ffi_(?:partitioned_)?python_cpu_callback"')
+_TARGET = re.compile(r'custom_call_target="(xla_ffi_(?:partitioned_)?python_cpu_callback)"')
+_FOREIGN_TARGET = re.compile(r'custom_call_target="(?!lapack_)([^"]*)"')
 _TAKES_TOKEN = re.compile(r"[^=]*= \(?token\[\]")  # it gives one first if it takes one
 
 _tickets = itertools.count()
@@ -46,19 +48,25 @@ class Targets:
         if "custom_call_target=" not in text:
             return text
         # The names are the same in the next run of a script, so that the cache knows the program again.
-        stem = hashlib.sha256(text.encode()).hexdigest()[:8]
-        names = (f"jax.{stem}.{number}" for number in itertools.count())
+        digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+        define = functools.partial(self._define, (f"{digest}.{number}" for number in itertools.count()))
 
         def bound(match: re.Match[str]) -> str:
             line = text[text.rfind("\n", 0, match.start()) + 1 : text.find("\n", match.end())]
             callback = self._callback(int(re.findall(r"\{index = (\d+)", line)[-1]))
-            return f'custom_call_target="{self._define(names, _adapted(callback, bool(_TAKES_TOKEN.match(line))))}"'
+            return f'custom_call_target="{define(match[1], _adapted(callback, bool(_TAKES_TOKEN.match(line))))}"'
 
-        return _TARGET.sub(bound, text)
+        text = _TARGET.sub(bound, text)
+        foreign = {x for x in _FOREIGN_TARGET.findall(text) if not registry.is_registered(x)}
+        if not foreign or not (foreign := foreign & internals.cpu_handlers().keys()):
+            return text
+        from thunkwright.jax import ffi  # only a program that uses it pays for the import
 
-    def _define(self, names: Iterator[str], function: Callback) -> str:
+        return ffi.bind(text, foreign, define, self._callback)
+
+    def _define(self, suffixes: Iterator[str], target: str, function: Callback) -> str:
         with _naming:
-            name = next(itertools.filterfalse(registry.is_registered, names))
+            name = next(itertools.filterfalse(registry.is_registered, (f"{target}.{x}" for x in suffixes)))
             registry.register_custom_call(name, function)
         weakref.finalize(self, registry.forget, name).atexit = False
         return name

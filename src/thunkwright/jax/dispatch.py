@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from thunkwright import compiler, text
+from thunkwright.compiler.profiling import names_lines
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.jax import arrays, internals
 from thunkwright.options import Options
@@ -126,7 +127,8 @@ class _Program:
 
     def __init__(self, traced: Any, leaves: Sequence[Any], options: dict[str, Any]) -> None:
         lowered = traced.lower(lowering_platforms=("cpu",))
-        module = text.parse(lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True), f"<{traced.fun_name}>")
+        hlo = internals.module_text(lowered.compiler_ir("hlo").as_hlo_module(), names_lines(Options.resolve(**options)))
+        module = text.parse(hlo, f"<{traced.fun_name}>")
         constants, results = internals.hoisted_constants(lowered), traced.jaxpr.out_avals
         avals, parameters = [jax.typeof(value) for value in (*constants, *leaves)], module.entry.parameters
         plain = all(isinstance(aval, jax.core.ShapedArray) for aval in (*avals, *results))

@@ -10,12 +10,12 @@ import numpy as np
 from thunkwright.jax import versions
 
 with versions.relying_on(jax.__version__):
-    from jax._src import compiler, config, core, source_info_util, stages, traceback_util, xla_bridge
+    from jax._src import compiler, config, core, dlpack, source_info_util, stages, traceback_util, xla_bridge
     from jax._src.array import ArrayImpl as ArrayImpl
     from jax._src.export._export import call_exported_p
     from jax._src.interpreters import mlir
     from jaxlib import _hlo, _jax, xla_client
-    from jaxlib.mlir import ir as ir
+    from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import stablehlo
 
     is_eager: Callable[[], bool] = core.trace_state_clean  # no transformation is tracing
@@ -24,11 +24,13 @@ with versions.relying_on(jax.__version__):
     parse_options: Callable[[bytes], Any] = xla_client.CompileOptions.ParseFromString
     module_from_text: Callable[[str], Any] = _hlo.hlo_module_from_text
     module_from_proto: Callable[[bytes], Any] = _hlo.HloModule.from_serialized_hlo_module_proto
+    EXECUTE_STAGE = _jax.ffi.ExecutionStage.EXECUTE
     ir_context: Callable[[], Any] = mlir.make_ir_context
     _lower, _compile = mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load
     _as_text = stages.Executable.as_text
     traceback_util.register_exclusion(__file__)  # our wrappers are none of the user's frames
     source_info_util.register_exclusion(__file__)
+    _place_array = dlpack._place_array
     _common_rules, _platform_rules = mlir._lowerings, mlir._platform_specific_lowerings
 
 
@@ -127,3 +129,29 @@ def cpu_handlers() -> Mapping[str, Any]:
     """What is registered with `jax.ffi`: a capsule for each stage of a handler, or one capsule for an untyped one."""
     handlers: Mapping[str, Any] = xla_client.custom_call_targets("cpu")
     return handlers
+
+
+def export_dlpack_through_cpu(platform: str) -> None:
+    """jaxlib only exports from platforms that it knows, so a CPU array over the same memory stands in."""
+
+    def through_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+        def export(array: Any, **named: Any) -> Any:
+            if [device.platform for device in array.sharding.device_set] == [platform]:
+                array = array_maker(array.aval)(np.array(array, copy=named.pop("copy", None) or None))
+            return method(array, **named)
+
+        return export
+
+    for name in "__dlpack__", "__dlpack_device__":
+        setattr(ArrayImpl, name, through_cpu(getattr(ArrayImpl, name)))
+
+
+def import_dlpack_from_cpu(platform: str) -> None:
+    """Else an imported array is committed to the CPU backend, and XLA runs all that is computed from it."""
+
+    def placed(array: Any, device: Any, source: Any, copy: bool | None) -> Any:
+        if device is None and copy is not False and source.platform == "cpu" and jax.default_backend() == platform:
+            return jax.device_put(np.asarray(array))
+        return _place_array(array, device, source, copy)
+
+    dlpack._place_array = placed

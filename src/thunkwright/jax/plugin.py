@@ -10,8 +10,8 @@ from thunkwright.errors import OptionError
 from thunkwright.jax import callbacks, internals, outlines, programs
 
 _MOST_DEVICES = 1024
-# The CPU's rules for these call functions of jaxlib's, which could not be fused.
-_LOWERED_TO_PLAIN_OPS = (jax.lax.lgamma_p, jax.lax.digamma_p)
+# The CPU's rules for these call functions of jaxlib's, which could not be fused, or refuse algorithms that we can run.
+_LOWERED_TO_PLAIN_OPS = (jax.lax.lgamma_p, jax.lax.digamma_p, jax.lax.dot_general_p)
 
 
 def register() -> None:
@@ -20,6 +20,8 @@ def register() -> None:
     internals.lower_as_for_cpu(pjrt.PLATFORM, _LOWERED_TO_PLAIN_OPS)
     internals.divert_callbacks(pjrt.PLATFORM, callbacks.compile_with)
     internals.edit_compiled_text(outlines.filled_in)
+    internals.export_dlpack_through_cpu(pjrt.PLATFORM)
+    internals.import_dlpack_from_cpu(pjrt.PLATFORM)
     if "cpu" not in jax.config.jax_platforms.split(","):  # JAX puts the arguments of callbacks on a CPU device
         jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
 

@@ -1,10 +1,10 @@
 """What the plugin does with each program that JAX sends."""
 
-import linecache
 import re
 
 from thunkwright import compiler, text
-from thunkwright.errors import Error, Location, Source
+from thunkwright.compiler.profiling import names_lines
+from thunkwright.errors import Error, Location
 from thunkwright.jax.callbacks import Targets
 from thunkwright.jax.outlines import Outline
 from thunkwright.jax.translation import Settings, translate
@@ -17,8 +17,7 @@ _DONORS = re.compile(r"(?:input_output_alias|buffer_donor)=\{ (.*?\)) \}")
 
 def compile(code: bytes, options: bytes) -> Program:
     settings, defaults = Settings.read(options), Options.resolve()
-    names_lines = bool(defaults.dump_to or defaults.profile_to or defaults.watches_thunks)
-    source, partitioned, memory_kinds = translate(code, options, with_metadata=names_lines)
+    source, partitioned, memory_kinds = translate(code, options, with_metadata=names_lines(defaults))
     header, targets = source[: source.index("\n")], Targets(settings.ticket)
     donated = sorted({int(number) for found in _DONORS.findall(header) for number in re.findall(r"\((\d+),", found)})
 
@@ -53,8 +52,5 @@ def _in_python(location: Location, annotated: str) -> Location | None:
     start = len(annotated.rsplit("\n", lines_below + 1)[0])
     line, module = range(start, annotated.find("\n", start + 1)), text.parse(annotated)
     instr = next((x for x in module.instructions() if x.location and x.location.offset in line), None)
-    if not (place := instr and SourceLines(module).of(instr)):
-        return None
-    code = linecache.getline(place.file, place.line).rstrip()
-    source = Source(place.file, "\n" * (place.line - 1) + code)
-    return Location(source, len(source.text) - len(code.lstrip()), len(code))
+    place = instr and SourceLines(module).of(instr)
+    return place.location if place else None
