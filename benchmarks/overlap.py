@@ -24,7 +24,7 @@ import numpy as np
 
 import thunkwright as tw
 from thunkwright import passes
-from thunkwright.compiler.profiling import Clocks, record_profile
+from thunkwright.compiler.latencies import Clocks, record_profile
 from thunkwright.options import Options
 from thunkwright.scheduling import collectives, predicted_waits
 from thunkwright.scheduling.legalize import LegalizeSchedulingAnnotations

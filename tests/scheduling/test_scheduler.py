@@ -11,7 +11,7 @@ import thunkwright as tw
 from thunkwright import compiler, passes
 from thunkwright.buffers.values import Values
 from thunkwright.cli import main
-from thunkwright.compiler.profiling import record_profile
+from thunkwright.compiler.latencies import record_profile
 from thunkwright.ir import ops, verify
 from thunkwright.options import Options
 from thunkwright.scheduling import predicted_waits

@@ -5,13 +5,16 @@ from thunkwright.analysis.loops import known_trip_count
 from thunkwright.buffers.values import Values
 from thunkwright.ir import Module, ops
 from thunkwright.loops.plan import has_plan, plan_of
+from thunkwright.passes import Context
 from thunkwright.passes.loops import unroll
 
 _WORTH_SPARING = 16 << 10  # bytes
 
 
-def alternate_loop_buffers(module: Module) -> bool:
+def alternate_loop_buffers(module: Module, context: Context | None = None) -> bool:
     """Two steps per turn write back and forth between two buffers."""
+    if context and context.options.watches_thunks:  # those passes count turns
+        return False
     loops = [i for c in control_flow_computations(module) for i in c.callers if isinstance(i.op, ops.While)]
     changed = False
     for loop in reversed(loops):

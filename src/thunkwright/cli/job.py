@@ -16,6 +16,7 @@ import click
 
 import thunkwright as tw
 from thunkwright import passes
+from thunkwright.debugging import NO_DEBUGGING
 from thunkwright.errors import Error, LimitError, Location, Source
 from thunkwright.ir import Module
 from thunkwright.options import Options, split_settings, unknown
@@ -63,7 +64,7 @@ class Job:
         """The interpreter, on the program as it was written."""
         options = Options.resolve(**self.options)
         kept = {name: getattr(options, name) for name in ("random_constants", "devices", "collective_timeout")}
-        return tw.compile(self.module, "interpreter", passes=(), **kept)
+        return tw.compile(self.module, "interpreter", passes=(), **kept, **NO_DEBUGGING)
 
 
 def _shown(file: str) -> str:

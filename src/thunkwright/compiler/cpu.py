@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from thunkwright import cache
+from thunkwright.compiler import profiling
 from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, parameter_names
@@ -25,7 +26,8 @@ def compile(request: Request) -> Executable:
     with Progress() as progress:
         # A module is copied even on a hit, since the caller may edit it before asking for `.module`.
         source = request.program if isinstance(request.program, str) else request.verified_module()
-        key = program_key(source, options, target)
+        is_profiled = profiling.is_profiled(options)
+        key = None if is_profiled or options.watches_thunks else program_key(source, options, target)
         if key and (stored := cache.read_image(key)) and not any(map(is_registered, stored[1])):
             try:
                 return loader.load(stored[0], target, options, functools.partial(_explain, source, options, target))
@@ -39,7 +41,8 @@ def compile(request: Request) -> Executable:
         image = build_image(program, target, names, options.verify_passes, progress.show)
         if key and _stands_alone(image, custom_targets):
             cache.write_image(key, image, custom_targets)
-        return loader.load(image, target, options, lambda: (module, program.root))
+        attach = functools.partial(profiling.attach_profiler, module, image, options) if is_profiled else None
+        return loader.load(image, target, options, lambda: (module, program.root), attach)
 
 
 def emit(request: Request, stage: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from thunkwright import expand
+from thunkwright.compiler.profiling import refuse_profiling
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.errors import UnsupportedError
 from thunkwright.interpreter import Interpreter, check_supported, devices
@@ -18,6 +19,10 @@ from thunkwright.thunks.tree import Sequential
 
 
 def compile(request: Request) -> Executable:
+    refuse_profiling(request.options)
+    if request.options.watches_thunks:
+        message = "the interpreter has no thunks for check_nan, check_inf, checksums_to or save_buffers_to to watch"
+        raise UnsupportedError(message, remedy="use the cpu backend")
     module = request.verified_module()
     names = parameter_names(module)
     _expand(module, request)

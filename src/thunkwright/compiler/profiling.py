@@ -1,82 +1,99 @@
-"""Records a latency profile: runs a program with every collective synchronous, and a clock round each instruction."""
+"""Compiles a program with the profiler in its driver, and runs it."""
 
-import collections
-import itertools
-import statistics
-import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from thunkwright import compiler
-from thunkwright.errors import UnsupportedError
-from thunkwright.ir import Computation, Module, ops
+from thunkwright.errors import ArgumentError, UnsupportedError
+from thunkwright.ir import Module
 from thunkwright.options import Options
 from thunkwright.runtime.executable import Executable
-from thunkwright.scheduling.profile import Profile, profile_key
-from thunkwright.thunks.passes import Context
-from thunkwright.thunks.tree import HostCall, Program, Sequential, Thunk
+from thunkwright.runtime.image import Image
+from thunkwright.runtime.linked import Linked
 
-_CALLS = 10  # a count and not a time, since every rank has to make the same calls
-_NOTHING = ""  # the key of the clock's own time
+if TYPE_CHECKING:
+    from thunkwright.debugging.profile import Profile
+    from thunkwright.debugging.recorder import Recorder
 
+_CALLS_IN_STEP = 10  # ranks have to make the same calls, so they go by a count and not by the clock
 
-def record_profile(program: Module | str, call: Callable[[Executable], object], **options: Any) -> Profile:
-    """`call` runs an executable once. The profile fits compiles with the same `options`."""
-    given, clocks = Options.resolve(**options), Clocks()
-    if given.backend == "interpreter" or not given.latency_hiding:
-        raise UnsupportedError("a latency profile needs a native backend, with latency_hiding on")
-    synchronous = (*given.disable_passes, "make_collectives_asynchronous")
-    options.update(thunk_passes=(clocks.insert, *given.thunk_passes), disable_passes=synchronous, latency_profile="")
-    executable = compiler.compile(program, **options)
-    call(executable)
-    clocks.samples.clear()
-    for _ in range(_CALLS):
-        call(executable)
-    overhead = min(clocks.samples.pop(_NOTHING))
-    microseconds = {}
-    for key, samples in clocks.samples.items():
-        # A device that comes late waits less than one that comes early, and they often take turns.
-        typical = statistics.fmean(samples) if key in clocks.waiting else statistics.median(samples)
-        microseconds[key] = round(max(typical - overhead, 0) * 1e6, 1)
-    return Profile(microseconds)
+_collected: ContextVar["list[Recorder] | None"] = ContextVar("recorders", default=None)
 
 
-class Clocks:
-    """`insert` is a thunk pass. Each run then adds the seconds that each instruction took to `samples`."""
+def profile_calls(
+    program: Module | str, call: Callable[[Executable], object], seconds: float = 1.0, **options: Any
+) -> "Profile":
+    """`call` runs an executable once."""
+    with Measurement(seconds, options) as measurement:
+        executable = compiler.compile(program, **options)
+    return measurement.repeat(lambda: call(executable), is_one_rank(executable))
 
-    def __init__(self) -> None:
-        self.samples: dict[str, list[float]] = collections.defaultdict(list)
-        self.waiting: set[str] = set()
-        self._device = threading.local()
 
-    def insert(self, program: Program, context: Context) -> bool:
-        assert context.module is not None
-        self._insert(program.root, context.module.entry)
-        program.root.thunks[:0] = self._timed(_NOTHING, [])
-        return True
+class Measurement:
+    """What is compiled within it has the profiler in its driver."""
 
-    def _insert(self, sequence: Sequential, computation: Computation) -> None:
-        named = {instr.name: instr for instr in computation.instructions}
-        thunks: list[Thunk] = []
-        for name, group in itertools.groupby(sequence.thunks, lambda thunk: thunk.annotation):
-            run, instr = list(group), named.get(name)
-            if instr and run[-1].children:
-                for child, callee in zip(run[-1].children, instr.op.called, strict=True):
-                    self._insert(child, callee)
-            elif instr:
-                run = self._timed(profile_key(instr), run)
-                if isinstance(instr.op, ops.DeviceOp):
-                    self.waiting.add(profile_key(instr))
-            thunks += run
-        sequence.thunks = thunks
+    def __init__(self, seconds: float, options: dict[str, Any]) -> None:
+        if not 0 <= seconds < float("inf"):
+            raise ArgumentError(f"cannot profile for {seconds} seconds", remedy="give 0 or more")
+        _require_cpu(Options.resolve(**options))
+        self._seconds = seconds
+        self._recorders: list[Recorder] = []
 
-    def _timed(self, key: str, thunks: list[Thunk]) -> list[Thunk]:
-        def begin(inputs: object, outputs: object) -> None:
-            self._device.began = time.perf_counter()
+    def __enter__(self) -> "Measurement":
+        self._token = _collected.set(self._recorders)
+        return self
 
-        def end(inputs: object, outputs: object) -> None:
-            elapsed = time.perf_counter() - self._device.began
-            self.samples[key].append(elapsed)
+    def __exit__(self, *exception: object) -> None:
+        _collected.reset(self._token)
 
-        return [HostCall(begin, [], []), *thunks, HostCall(end, [], [])]
+    def repeat(self, call: Callable[[], object], in_step: bool = False) -> "Profile":
+        """The first call, which finds the caches cold, is left out."""
+        call()
+        if not self._recorders:
+            raise UnsupportedError("nothing was compiled that could be profiled", remedy="call it outside any jit")
+        for recorder in self._recorders:
+            recorder.reset()
+        end, calls = time.perf_counter() + self._seconds, 0
+        while calls < _CALLS_IN_STEP if in_step else not calls or time.perf_counter() < end:
+            call()
+            calls += 1
+        return max((recorder.profile() for recorder in self._recorders), key=lambda found: found.total_seconds)
+
+
+def is_profiled(options: Options) -> bool:
+    return bool(options.profile_to) or _collected.get() is not None
+
+
+def names_lines(options: Options) -> bool:
+    """Whether a front end has to keep source lines in the text, which costs time and hits in the cache."""
+    return bool(options.dump_to) or options.watches_thunks or is_profiled(options)
+
+
+def attach_profiler(module: Module, image: Image, options: Options, linked: Linked) -> None:
+    from thunkwright.debugging import at_exit, recorder  # only a profiled program pays for the import
+
+    attached = recorder.Recorder(module, image, linked)
+    if (collected := _collected.get()) is not None:
+        collected.append(attached)
+    if options.profile_to:
+        at_exit.report(attached, options.profile_to)
+
+
+def refuse_profiling(options: Options) -> None:
+    """For a backend that has no profiler."""
+    if options.profile_to:
+        _require_cpu(options)
+
+
+def _require_cpu(options: Options) -> None:
+    if options.backend != "cpu":
+        raise UnsupportedError(f"the {options.backend} backend has no profiler", remedy="use the cpu backend")
+
+
+def is_one_rank(executable: Executable) -> bool:
+    """Whether this process runs one of several devices, under MPI."""
+    from thunkwright.devices import mpi  # which few programs need
+
+    return executable.devices > 1 and mpi.world() is not None

@@ -29,7 +29,12 @@ def lower(module: Module, options: Options, target: Target, progress: Progress) 
     progress.follow_passes(module)
     _pipeline(options, target, overlap).run(module, options)
     progress.show("emitting thunks")
+    module.make_names_unique()  # since thunks are known by them
     program = backend.emit(module, target, options)
+    if options.watches_thunks:
+        from thunkwright.debugging.watching import debug_passes  # only these options pay for the import
+
+        options = dataclasses.replace(options, thunk_passes=(*options.thunk_passes, *debug_passes(options)))
     thunk_passes.standard(options)(program, thunk_passes.Context(options, target, module))
     return program
 

@@ -31,6 +31,9 @@ class Work(NamedTuple):
     def total(parts: Iterable["Work"]) -> "Work":
         return Work(*map(sum, zip(*parts, strict=True)))
 
+    def times(self, count: float) -> "Work":
+        return Work(*(amount * count for amount in self))
+
     def of_ceilings(self, ceilings: Ceilings) -> tuple[float, float]:
         """The fractions of the machine's arithmetic and memory speed that it reached."""
         seconds = self.seconds or float("inf")
@@ -46,6 +49,14 @@ class Share(NamedTuple):
     work: Work
 
 
+def grouped(shares: Iterable[Share], key: Callable[[Share], Key]) -> dict[Key, Work]:
+    """Totals, the slowest first."""
+    groups: dict[Key, list[Work]] = {}
+    for share in shares:
+        groups.setdefault(key(share), []).append(share.work)
+    return dict(sorted(((name, Work.total(parts)) for name, parts in groups.items()), key=lambda x: -x[1].seconds))
+
+
 @dataclass(frozen=True)
 class ThunkTime:
     thunk: Thunk  # a Launch, a Copy or a HostCall
@@ -57,7 +68,7 @@ class ThunkTime:
 class Event(NamedTuple):
     """A stretch of a timeline, in nanoseconds of the monotonic clock."""
 
-    thunk: Thunk | None  # None: all that the native driver did in one go
+    thunk: Thunk | None  # None: a whole call, or the part of one between two calls to Python
     lane: str
     start: int
     end: int
@@ -76,20 +87,22 @@ class Profile:
     ceilings: Ceilings
 
     @property
+    def total_seconds(self) -> float:
+        return self.calls * self.seconds
+
+    @property
+    def _shares(self) -> list[Share]:
+        return [share for thunk in self.thunks for share in thunk.shares]
+
+    @property
     def by_line(self) -> dict[SourceLine | None, Work]:
         """The slowest first."""
-        return self._grouped(lambda share: share.source)
+        return grouped(self._shares, lambda share: share.source)
 
     @property
     def by_op(self) -> dict[str, Work]:
         """The slowest first."""
-        return self._grouped(lambda share: share.op)
-
-    def _grouped(self, key: Callable[[Share], Key]) -> dict[Key, Work]:
-        groups: dict[Key, list[Work]] = {}
-        for share in (share for thunk in self.thunks for share in thunk.shares):
-            groups.setdefault(key(share), []).append(share.work)
-        return dict(sorted(((name, Work.total(parts)) for name, parts in groups.items()), key=lambda x: -x[1].seconds))
+        return grouped(self._shares, lambda share: share.op)
 
     def table(self, rows: int = 12) -> str:
         """By line, by op and by kernel, with at most `rows` rows for each."""

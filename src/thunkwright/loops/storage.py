@@ -2,6 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from thunkwright.ir import Layout, Shape
 from thunkwright.loops.index import Affine, flatten
@@ -37,11 +41,28 @@ def stored_bytes(shape: Shape) -> int:
 def stored_offset(index: Sequence[Affine], dims: Sequence[int], layout: Layout | None) -> Affine:
     if layout is None:
         return flatten(index, dims)
-    width = panel_width(layout)
-    if width is None:
+    if panel_width(layout) is None:
         order = layout.minor_to_major[::-1]
         return flatten([index[d] for d in order], [dims[d] for d in order])
-    batch, group = len(dims) - len(layout.tiles[0]), group_size(layout)
+    return flatten(*_in_panels(index, dims, layout))
+
+
+def _in_panels(index: Sequence[Affine], dims: Sequence[int], layout: Layout) -> tuple[list[Any], list[int]]:
+    """The same element in a row-major array of more dimensions, and those dimensions."""
+    batch, group, width = len(dims) - len(layout.tiles[0]), group_size(layout), layout.tiles[0][-1]
     placed = [*index[:batch], index[-1] // width, *index[batch:-2], index[-2] // group, index[-1] % width]
     sizes = [*dims[:batch], -(-dims[-1] // width), *dims[batch:-2], dims[-2] // group, width]
-    return flatten([*placed, index[-2] % group], [*sizes, group])
+    return [*placed, index[-2] % group], [*sizes, group]
+
+
+def logical_array(data: NDArray[np.uint8], shape: Shape) -> NDArray[Any]:
+    """The value of an array, from the bytes that store it."""
+    elements, dims, layout = data[: stored_bytes(shape)].view(shape.dtype.numpy), shape.dims, shape.layout
+    if layout is None or not shape.size:
+        return elements.reshape(dims)
+    if panel_width(layout) is None:
+        order = layout.minor_to_major[::-1]
+        return elements.reshape([dims[d] for d in order]).transpose(np.argsort(order).tolist())
+    index: Any = np.indices(dims, sparse=True)  # they take the same arithmetic as an `Affine`
+    placed, sizes = _in_panels(index, dims, layout)
+    return elements.reshape(sizes)[tuple(placed)]

@@ -47,6 +47,12 @@ class Rules(ComputationPass):
 
         return add
 
+    def without(self, rule: Rule) -> "Rules":
+        """The same pass, less one rule."""
+        rest = Rules(self.name, self._may_replace)
+        rest._rules = [(classes, other) for classes, other in self._rules if other is not rule]
+        return rest
+
     @property
     def has_users_rules(self) -> bool:
         """Whether a rule comes from outside this package, so that stored code may not reflect it."""

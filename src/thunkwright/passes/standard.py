@@ -8,7 +8,7 @@ from thunkwright.passes.calls import inline_calls, merge_reducers, privatise_con
 from thunkwright.passes.cleanup import cse, dce
 from thunkwright.passes.folding import fold_constants
 from thunkwright.passes.hoisting import hoist_invariants
-from thunkwright.passes.loops import record_trip_counts, simplify_loops
+from thunkwright.passes.loops import record_trip_counts, simplify_loops, unroll_short_loop
 from thunkwright.passes.pipeline import Fixpoint, Pipeline
 from thunkwright.passes.registry import lookup
 
@@ -22,11 +22,12 @@ def optimisations(options: Options | None = None) -> list[PassLike]:
     users: list[PassLike] = []
     if options.passes:
         users = [Fixpoint(*local, name="prepare"), Pipeline("user", map(lookup, options.passes)), inline_calls]
+    loops = simplify_loops.without(unroll_short_loop) if options.watches_thunks else simplify_loops  # they count turns
     return [
         inline_calls,
         merge_reducers,  # before cse, which tells reducers apart by identity
         *users,
-        Fixpoint(*local, simplify_loops, hoist_invariants, name="optimise", limit=_ITERATION_LIMIT),
+        Fixpoint(*local, loops, hoist_invariants, name="optimise", limit=_ITERATION_LIMIT),
         privatise_control_flow,  # after unrolling, which repeats inner loops
         record_trip_counts,
     ]

@@ -23,6 +23,15 @@ def dims_of(leaf: Shape) -> tuple[int, ...]:
     return leaf.dims if leaf.is_array else (0,)
 
 
+def is_numpy_type(dtype: np.dtype[Any]) -> bool:
+    return issubclass(dtype.type, np.number | np.bool_)
+
+
+def storable(array: Array) -> Array:
+    """NumPy's files hold the types of `ml_dtypes` as raw bytes."""
+    return array if is_numpy_type(array.dtype) else array.view(f"V{array.itemsize}")
+
+
 def nest(shape: Shape, leaves: Iterator[Any]) -> Any:
     """Nested tuples in the form of `shape`, filled depth first."""
     return tuple([nest(element, leaves) for element in shape.elements]) if shape.is_tuple else next(leaves)

@@ -1,5 +1,6 @@
 """The line of the user's program that an instruction came from, as its metadata tells."""
 
+import bisect
 import functools
 import linecache
 import os
@@ -7,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from thunkwright.errors import Location, Source
 from thunkwright.ir import Computation, Instr, Module
 from thunkwright.text.attributes import unescaped
 from thunkwright.text.scanner import STRING
@@ -26,8 +28,20 @@ class SourceLine(NamedTuple):
         is_python = self.file in linecache.cache or (self.file.endswith(".py") and os.path.isfile(self.file))
         return linecache.getline(self.file, self.line).strip() if is_python else ""
 
+    @property
+    def location(self) -> Location | None:
+        """For an error to quote, if there is `code`."""
+        if not (code := self.code):
+            return None
+        text = "\n" * (self.line - 1) + linecache.getline(self.file, self.line).rstrip()
+        return Location(Source(self._short_file, text), len(text) - len(code), len(code))
+
+    @property
+    def _short_file(self) -> str:
+        return self.file.removeprefix(os.getcwd() + os.sep)
+
     def __str__(self) -> str:
-        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line}"
+        return f"{self._short_file}:{self.line}"
 
 
 def is_installed(file: str) -> bool:
@@ -73,9 +87,13 @@ class SourceLines:
         # Some versions of XLA print a parent's number plus one, which makes the first frame its own parent.
         self._parent_excess = _number(self._row("StackFrames", 1).get("parent_frame_id", ""))
         self._known: dict[str, SourceLine | None] = {}
+        self._line_ends: dict[Source, list[int]] = {}
 
     def of(self, instr: Instr) -> SourceLine | None:
-        """The innermost line outside installed libraries. An op with no line takes that of the loop or call it is in."""
+        """The innermost line outside installed libraries.
+
+        An op with none takes that of the loop or call that it is in, or else its line in the text that was parsed.
+        """
         within: Instr | None = instr
         fallback = None
         while within:
@@ -85,7 +103,12 @@ class SourceLines:
             if (found := self._known[metadata]) and not is_installed(found.file):
                 return found
             within, fallback = self._callers.get(within.parent), fallback or found
-        return fallback
+        return fallback or (instr.location and self._line_in_text(instr.location))
+
+    def _line_in_text(self, location: Location) -> SourceLine:
+        if (ends := self._line_ends.get(source := location.source)) is None:
+            ends = self._line_ends[source] = [found.start() for found in re.finditer("\n", source.text)]
+        return SourceLine(source.name, bisect.bisect_left(ends, location.offset) + 1)
 
     def _row(self, title: str, number: int) -> Mapping[str, str]:
         return _fields(self._tables.get((title, number), ""))

@@ -44,7 +44,7 @@ def bench(job: Job, against: str | None, seconds: float, profile: str | None, in
     with values.replacing(profile, keep=job.file) if profile and not rank else contextlib.nullcontext() as saved:
         table = timing.race(contenders, seconds, in_step=rank is not None)
         if profile:
-            from thunkwright.compiler.profiling import record_profile  # only this flag pays for the import
+            from thunkwright.compiler.latencies import record_profile  # only this flag pays for the import
 
             recorded = record_profile(job.module, lambda compiled: caller(compiled)(), **job.options)
             if saved:

@@ -1,0 +1,36 @@
+"""The option `profile_to`: one table and one trace for all that a process ran, written when it ends."""
+
+import atexit
+import os
+import sys
+from pathlib import Path
+
+from thunkwright.debugging import files
+from thunkwright.debugging.recorder import Recorder
+from thunkwright.debugging.tables import process_summary, process_tables
+from thunkwright.debugging.traces import trace_text
+
+_recorders: dict[Path, list[Recorder]] = {}
+os.register_at_fork(after_in_child=_recorders.clear)
+
+
+def report(recorder: Recorder, folder: str) -> None:
+    _recorders.setdefault(files.writable_folder(folder), []).append(recorder)
+
+
+@atexit.register
+def _write_reports() -> None:
+    for folder, recorders in _recorders.items():
+        profiles = [profile for recorder in recorders if (profile := recorder.profile()).calls]
+        if not profiles:
+            continue
+        profiles.sort(key=lambda profile: -profile.total_seconds)
+        print(process_summary(profiles), file=sys.stderr)
+        try:
+            table = files.numbered(folder, "profile", files.reserve(folder, "profile", ".txt"), ".txt")
+            table.write_text(process_tables(profiles) + "\n", encoding="utf-8")
+            with table.with_suffix(".trace.json").open("x", encoding="utf-8") as file:
+                file.write(trace_text(profiles))
+            print(f"\nthunkwright: the whole profile is in {table}, with a trace beside it", file=sys.stderr)
+        except OSError as error:
+            print(f"\nthunkwright: cannot write the profile to {folder}: {error.strerror}", file=sys.stderr)

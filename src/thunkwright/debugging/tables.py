@@ -1,0 +1,113 @@
+"""Profiles as text."""
+
+from collections.abc import Iterable, Sequence
+
+from thunkwright.debugging.profile import Ceilings, Profile, Share, ThunkTime, Work, grouped
+from thunkwright.debugging.wording import printable
+from thunkwright.text.sources import SourceLine
+
+_WIDEST_CODE = 60
+_OPS_NAMED = 3
+_ROWS_IN_A_SUMMARY = 8
+_ROWS_IN_A_FILE = 40
+_LEAST_SHOWN = 0.005  # of the time of a process, for a program to get tables of its own
+_NOTE = "The time of a kernel is measured. Its division among the ops and lines in it is an estimate."
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next((pair for pair in [("s", 1), ("ms", 1e3), ("us", 1e6)] if seconds * pair[1] >= 1), ("ns", 1e9))
+    return f"{_number(seconds * scale)} {unit}"
+
+
+def profile_table(profile: Profile, rows: int) -> str:
+    shares = [share for thunk in profile.thunks for share in thunk.shares]
+    between = profile.seconds - sum(thunk.work.seconds for thunk in profile.thunks)
+    head = (
+        f"{printable(profile.module.name)}: {duration(profile.seconds)} a call, the mean of {profile.calls:,}. "
+        f"{between / (profile.seconds or 1):.0%} of that is between kernels.\n{_machine(profile.ceilings)}"
+    )
+    sections = {
+        "line": _line_rows(shares),
+        "op": profile.by_op.items(),
+        "kernel": [(_kernel_label(thunk), thunk.work) for thunk in profile.thunks],
+    }
+    tables = [_table(title, list(items), profile.seconds, profile.ceilings, rows) for title, items in sections.items()]
+    return "\n\n".join([head, *tables, _NOTE])
+
+
+def process_summary(profiles: Sequence[Profile], rows: int = _ROWS_IN_A_SUMMARY) -> str:
+    """Totals over every call of several programs, which come the slowest first."""
+    total, ceilings = sum(profile.total_seconds for profile in profiles), profiles[0].ceilings
+    shares = [
+        share._replace(work=share.work.times(profile.calls))
+        for profile in profiles
+        for thunk in profile.thunks
+        for share in thunk.shares
+    ]
+    programs = [
+        (
+            f"{profile.module.name}  {profile.calls:,} x {duration(profile.seconds)}",
+            Work.total(thunk.work for thunk in profile.thunks)._replace(seconds=profile.seconds).times(profile.calls),
+        )
+        for profile in profiles
+    ]
+    head = f"thunkwright: {duration(total)} in compiled code. {_machine(ceilings)}"
+    sections = {"line": _line_rows(shares), "program": programs}
+    return "\n\n".join([head, *(_table(title, items, total, ceilings, rows) for title, items in sections.items())])
+
+
+def process_tables(profiles: Sequence[Profile]) -> str:
+    least = _LEAST_SHOWN * sum(profile.total_seconds for profile in profiles)
+    tables = [profile_table(profile, _ROWS_IN_A_FILE) for profile in profiles if profile.total_seconds >= least]
+    return f"\n\n{'-' * 100}\n".join([process_summary(profiles, _ROWS_IN_A_FILE), *tables])
+
+
+def _machine(ceilings: Ceilings) -> str:
+    return (
+        f"Ceilings: {_number(ceilings.flops / 1e9)} GFLOP/s in f32, {_number(ceilings.bytes / 1e9)} GB/s from memory."
+    )
+
+
+def _line_rows(shares: Sequence[Share]) -> list[tuple[str, Work]]:
+    on_line: dict[SourceLine | None, list[Share]] = {}
+    for share in shares:
+        on_line.setdefault(share.source, []).append(share)
+    lines = grouped(shares, lambda share: share.source)
+    return [
+        (f"{line or 'no line'}  {_cut(line and line.code) or main_ops(on_line[line])}", x) for line, x in lines.items()
+    ]
+
+
+def _kernel_label(time: ThunkTime) -> str:
+    runs = "" if time.runs == 1 else f" x{time.runs:,.1f}".removesuffix(".0")
+    return f"{time.thunk.annotation}{runs}  {main_ops(time.shares)}  {time.shares[0].source or ''}".strip()
+
+
+def main_ops(shares: Iterable[Share]) -> str:
+    names = list(grouped(shares, lambda share: share.op))
+    return ", ".join(names[:_OPS_NAMED] + ["..."] * (len(names) > _OPS_NAMED))
+
+
+def _table(title: str, items: Sequence[tuple[str, Work]], whole: float, ceilings: Ceilings, rows: int) -> str:
+    shown = list(items)
+    if len(items) > rows + 1:
+        shown[rows:] = [(f"{len(items) - rows:,} others", Work.total(work for _, work in items[rows:]))]
+    lines = [f"{'share':>6}{'time':>10}{'GFLOP/s':>16}{'GB/s':>16}  {title}"]
+    for label, work in shown:
+        rates = map(_rate, (work.flops, work.bytes), [work.seconds] * 2, work.of_ceilings(ceilings))
+        lines.append(
+            f"{work.seconds / (whole or 1):6.1%}{duration(work.seconds):>10}{''.join(rates)}  {printable(label)}"
+        )
+    return "\n".join(lines)
+
+
+def _rate(amount: float, seconds: float, fraction: float) -> str:
+    return f"{_number(amount / seconds / 1e9):>9}{f'({fraction:.0%})':>7}" if amount and seconds else f"{'-':>9}{'':7}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _cut(code: str | None) -> str | None:
+    return code[: _WIDEST_CODE - 3] + "..." if code and len(code) > _WIDEST_CODE else code
