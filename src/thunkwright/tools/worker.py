@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 from thunkwright.errors import Error
 
@@ -81,13 +81,18 @@ class Worker:
             self._pipe.send(self._job)
             self._pipe.recv()  # so that its imports do not count as the first job's time
             return
-        sys.stdout.flush()
+        sys.stdout.flush()  # or the fork could print it again
         with warnings.catch_warnings(action="ignore"):  # about threads, of which the child uses none
             self._pid = os.fork()
         if not self._pid:
-            self._pipe.close()
-            os.setsid()  # Ctrl-C is for the parent
-            _serve(far_end, self._job)
+            try:
+                os.setsid()  # Ctrl-C is for the parent
+                self._pipe.close()
+                _serve(far_end, self._job)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(1)  # a fork must never return into its parent's code
         far_end.close()
 
     def close(self) -> int:
@@ -100,14 +105,14 @@ class Worker:
         return self._interpreter.wait() if self._interpreter else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve_new(descriptor: int) -> NoReturn:
+def _serve_new(descriptor: int) -> None:
     pipe = Connection(descriptor)
     job = pipe.recv()
     pipe.send(None)
     _serve(pipe, job)
 
 
-def _serve(pipe: Connection, job: Callable[..., Any]) -> NoReturn:
+def _serve(pipe: Connection, job: Callable[..., Any]) -> None:
     os.environ["THUNKWRIGHT_CACHE"] = "off"
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     stage = ""
@@ -116,18 +121,13 @@ def _serve(pipe: Connection, job: Callable[..., Any]) -> NoReturn:
         nonlocal stage
         pipe.send((False, stage := name))
 
-    try:
-        with contextlib.suppress(EOFError, ConnectionError):
-            while True:
-                arguments, timeout = pipe.recv()
-                signal.setitimer(signal.ITIMER_REAL, timeout + _GRACE_SECONDS)  # ends a hang if the parent has gone
-                try:
-                    answer = job(*arguments, announce)
-                except (Exception, SystemExit) as error:
-                    answer = Failure.of(stage, error)
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                pipe.send((True, answer))
-    except Exception:
-        traceback.print_exc()
-    finally:
-        os._exit(1)  # a fork must never return into its parent's code
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            arguments, timeout = pipe.recv()
+            signal.setitimer(signal.ITIMER_REAL, timeout + _GRACE_SECONDS)  # ends a hang if the parent has gone
+            try:
+                answer = job(*arguments, announce)
+            except (Exception, SystemExit) as error:
+                answer = Failure.of(stage, error)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            pipe.send((True, answer))

@@ -1,5 +1,6 @@
 """`thunkwright reduce`."""
 
+import functools
 import os
 import signal
 import sys
@@ -37,18 +38,14 @@ def reduce(job: Job, output: str, inputs: list[str], seed: int, **check: Any) ->
     for written in Path(output), saved:
         if written.exists() and any(os.path.exists(read) and written.samefile(read) for read in (job.file, *inputs)):
             raise Error(f"writing {written} would overwrite an input", cause="file", remedy="name another file")
-    lines: list[str] = []
-
-    def progress(line: str) -> None:
-        lines.append(line)
-        click.echo(line, err=True)
-
-    arguments = values.arguments(job.module, inputs, seed)
+    arguments, progress = values.arguments(job.module, inputs, seed), functools.partial(click.echo, err=True)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a check does not outlive us
     try:
         result = reduce(job.module, output, arguments, progress=progress, **check, **job.options)
     except KeyboardInterrupt:
-        click.echo("\ninterrupted" + f"; the best so far is in {output} and {saved}" * (len(lines) > 2), err=True)
         sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if (shown := str(result.module)).count("\n") <= _MOST_LINES_SHOWN:
         click.echo(shown)
     click.echo("\n".join(filter(None, [result.failure, result.explanation, f"wrote {output} and {saved}"])))

@@ -89,6 +89,10 @@ class Comparison:
             return Failure("run", "wrong", error.message)
         return None
 
+    def restart(self) -> None:
+        """After this, nothing that an earlier check left behind in the side under test counts."""
+        self._ours.close()
+
     def close(self) -> None:
         self._xla.close()
         self._ours.close()
