@@ -149,9 +149,9 @@ def export_dlpack_through_cpu(platform: str) -> None:
 def import_dlpack_from_cpu(platform: str) -> None:
     """Else an imported array is committed to the CPU backend, and XLA runs all that is computed from it."""
 
-    def placed(array: Any, device: Any, source: Any, copy: bool | None) -> Any:
+    def placed(array: Any, device: Any, source: Any, copy: bool | None, *others: Any) -> Any:
         if device is None and copy is not False and source.platform == "cpu" and jax.default_backend() == platform:
             return jax.device_put(np.asarray(array))
-        return _place_array(array, device, source, copy)
+        return _place_array(array, device, source, copy, *others)
 
     dlpack._place_array = placed
