@@ -4,21 +4,20 @@ Reading the clock takes longer than a small kernel does. So a command that keeps
 then, and each such timing stands for the runs that went untimed before it. Every run is counted.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic
 from thunkwright.devices.messages import Link, current_link
-from thunkwright.ir.dtypes import S64, U8
+from thunkwright.ir.dtypes import PRED, S64, U8
 from thunkwright.runtime.core import linux, threads
 from thunkwright.runtime.core.driver import Command, emit_walk
 from thunkwright.runtime.core.language import AtomicField, Field, Procedure, Struct, call, leave_if
 
-ALWAYS_TIMED_NS = 8_000  # shorter commands are timed once in this much of their own time
+ALWAYS_TIMED_NS = 10_000  # shorter commands are timed once in this much of their own time
 LONGEST_TYPICAL_NS = 10 * ALWAYS_TIMED_NS  # keeps a lost core from counting for all the untimed runs too
 CALIBRATION_READS = 200
-_SHORTEST_NS = 8
+_SHORTEST_NS = 4
 
 
 class Timer(Struct, alignment=Command.size):
@@ -97,13 +96,15 @@ def read_clock(fn: Function) -> Value:
 @Procedure
 def stop_timer(fn: Function, sheet_address: Value, timer_address: Value, start: Value) -> None:
     end, timer = read_clock(fn), Timer(timer_address)
-    elapsed = end - start - Sheet(sheet_address).clock_cost
+    clock_cost = Sheet(sheet_address).clock_cost
+    elapsed = end - start - clock_cost
     bounded = intrinsic("smin", elapsed, LONGEST_TYPICAL_NS)
     timer.runs += timer.skipping + 1
     timer.measured += elapsed
     timer.estimated += timer.skipping * bounded
     timer.typical = intrinsic("smax", bounded, timer.typical - (timer.typical >> 2))
-    timer.skipping = timer.to_skip = fn.index(ALWAYS_TIMED_NS) / intrinsic("smax", timer.typical, _SHORTEST_NS)
+    at_least = intrinsic("smax", timer.typical - clock_cost, _SHORTEST_NS)  # the clock's jitter is about its cost
+    timer.skipping = timer.to_skip = fn.index(ALWAYS_TIMED_NS) / at_least
     log_entry(fn, sheet_address, timer_address, start, end, 0)
 
 
@@ -115,18 +116,19 @@ def time_the_clock(fn: Function) -> Value:
     return read_clock(fn) - start
 
 
-@contextmanager
-def _timing(sheet: Sheet, timer: Timer, job: threads.Job | None = None) -> Iterator[None]:
-    fn = sheet.address.fn
-    to_skip, start = timer.to_skip - 1, fn.variable(fn.index(0))
+def _timed(sheet: Sheet, timer: Timer, job: threads.Job | None, work: Callable[[], object]) -> None:
+    fn, to_skip = sheet.address.fn, timer.to_skip - 1
     timer.to_skip = to_skip
-    with fn.when(to_skip < 0, rare=True):
-        if job:
-            _time_tasks(sheet, timer, job)
-        start.set(read_clock(fn))
-    yield
-    with fn.when(to_skip < 0, rare=True):
-        stop_timer(fn, sheet.address, timer.address, start.get())
+    with fn.repeat() as leave_once:  # an if and an else, so that an untimed run takes one branch and not two
+        with fn.when(to_skip < 0, rare=True):
+            if job:
+                _time_tasks(sheet, timer, job)
+            start = read_clock(fn)
+            work()
+            stop_timer(fn, sheet.address, timer.address, start)
+            leave_once(fn.constant(PRED, True))
+        work()
+        leave_once(fn.constant(PRED, True))
 
 
 def _time_tasks(sheet: Sheet, timer: Timer, job: threads.Job) -> None:
@@ -144,7 +146,7 @@ def _time_tasks(sheet: Sheet, timer: Timer, job: threads.Job) -> None:
 
 @Procedure
 def timed_commands(fn: Function, run: Value, first: Value, sheet: Value, distance: Value) -> None:
-    emit_walk(fn, run, first, lambda command, job: _timing(Sheet(sheet), Timer(command.address + distance), job))
+    emit_walk(fn, run, first, lambda command, *rest: _timed(Sheet(sheet), Timer(command.address + distance), *rest))
 
 
 @Procedure
@@ -156,5 +158,5 @@ def timed_walk(fn: Function, run: Value, first: Value, sheet_address: Value) -> 
         with fn.when(link.ne(0)):
             device.set(Link(link).number % sheet.devices)
     distance = sheet.timers + device.get() * sheet.row_bytes + Timer.size - sheet.commands
-    with _timing(sheet, Timer(first + distance - Timer.size)):
-        timed_commands(fn, run, first, sheet_address, distance)
+    whole = Timer(first + distance - Timer.size)
+    _timed(sheet, whole, None, lambda: timed_commands(fn, run, first, sheet_address, distance))

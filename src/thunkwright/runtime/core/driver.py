@@ -4,7 +4,7 @@ Commands name memory by slot. A call fills in each slot's address once, so a lau
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from enum import IntEnum
 
 from thunkwright.codegen.function import Function
@@ -79,8 +79,8 @@ def copy_part(fn: Function, arguments: Value, task: Value) -> None:
     call(fn, "memcpy", destination + start, source + start, intrinsic("smin", part, size - start))
 
 
-# Surrounds the work of a command. For a launch, it is also given the job.
-Watch = Callable[[Command, threads.Job | None], AbstractContextManager[None]]
+# Emits the work of a command, with whatever it puts round it. For a launch, it is also given the job.
+Watch = Callable[[Command, threads.Job | None, Callable[[], object]], object]
 
 
 def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
@@ -103,11 +103,10 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
                 position.set(Command.item(command.address, command.jump).address)
 
         with case(Opcode.CALL):
-            with watch(command, None):
-                call(fn, command.kernel, slot, 0, local_end - command.local_bytes, address)
+            watch(command, None, lambda: call(fn, command.kernel, slot, 0, local_end - command.local_bytes, address))
             leave_if(run.stopped.ne(0))
-        with case(Opcode.COPY), watch(command, None):
-            call(fn, "memcpy", memory(slot)[1], memory(slot)[0], command.count)
+        with case(Opcode.COPY):
+            watch(command, None, lambda: call(fn, "memcpy", memory(slot)[1], memory(slot)[0], command.count))
         with case(Opcode.COUNT_DOWN):
             turns = memory(slot)[0] - 1
             memory(slot)[0] = turns
@@ -117,8 +116,7 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
             job.kernel, job.arguments, job.run = command.kernel, slot, address
             job.local, job.local_stride = local_end - command.local_bytes, run.local_stride
             job.float_mode = run.float_mode
-            with watch(command, job):
-                threads.launch(fn, job.address, command.count, run.threads)
+            watch(command, job, lambda: threads.launch(fn, job.address, command.count, run.threads))
             leave_if(poll(fn, address).ne(0))
         with case(Opcode.JUMP_UNLESS):
             jump_if(~memory(memory(slot)[0], PRED)[0])
@@ -140,7 +138,7 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
 
 @Procedure
 def walk(fn: Function, address: Value, first: Value) -> None:
-    emit_walk(fn, address, first, lambda command, job: nullcontext())
+    emit_walk(fn, address, first, lambda command, job, work: work())
 
 
 @Procedure
