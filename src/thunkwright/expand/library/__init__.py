@@ -6,11 +6,20 @@ import ml_dtypes
 
 from thunkwright.errors import Error, ShapeError
 from thunkwright.expand.arrays import Array, zeros
-from thunkwright.expand.library import attention, blas, convolutions, markers, sorting, tridiagonal
+from thunkwright.expand.library import attention, blas, convolutions, markers, sorting, transforms, tridiagonal
 from thunkwright.expand.library.call import EXPANSIONS, LibraryCall
 from thunkwright.ir import Instr, Module, Shape, ops
 
-__all__ = ["attention", "blas", "convolutions", "expand_library_calls", "markers", "sorting", "tridiagonal"]
+__all__ = [
+    "attention",
+    "blas",
+    "convolutions",
+    "expand_library_calls",
+    "markers",
+    "sorting",
+    "transforms",
+    "tridiagonal",
+]
 
 
 def expand_library_calls(module: Module, kept: Callable[[Instr], object] | None = None) -> bool:
@@ -19,11 +28,16 @@ def expand_library_calls(module: Module, kept: Callable[[Instr], object] | None 
     for computation in module.computations():
         for instr in computation.callers:
             if isinstance(instr.op, ops.CustomCall) and instr.op.custom_call_target in EXPANSIONS:
-                if kept and instr in computation and kept(instr):
+                if instr not in computation:
                     continue
-                if instr in computation:
-                    computation.replace(instr, _expand(LibraryCall(instr, instr.op.custom_call_target)))
-                changed = True
+                call = LibraryCall(instr, instr.op.custom_call_target)
+                expanded = _expand(call)  # even for a call that is kept, since this is what refuses a malformed one
+                if kept and kept(instr):
+                    for unused in reversed(call.b.added):
+                        computation.prune(unused)
+                else:
+                    computation.replace(instr, expanded)
+                    changed = True
     return changed
 
 

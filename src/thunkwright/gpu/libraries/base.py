@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thunkwright.errors import Error
+from thunkwright.expand.library.call import Config
+from thunkwright.ir import Instr, Shape
 
 ALIGNMENT = 16  # bytes; every array starts at a multiple of it
+INT_LIMIT = 2**31  # the libraries take most sizes as an `int`
 Bytes = NDArray[np.uint8]
 
 
@@ -69,3 +72,12 @@ def fits(condition: object) -> None:
 def require(condition: object, rule: str) -> None:
     if not condition:
         raise LibraryError(rule)
+
+
+def operands_and_results(instr: Instr) -> tuple[list[Shape], list[Shape]]:
+    results = list(instr.shape.elements) if instr.shape.is_tuple else [instr.shape]
+    return [x.shape for x in instr.operands], results
+
+
+def config_of(instr: Instr, section: str = "") -> Config:
+    return Config.parse(instr.attributes.get("backend_config", "{}")).section(section)

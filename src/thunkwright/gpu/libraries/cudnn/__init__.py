@@ -1,0 +1,1 @@
+"""cuDNN, through its graph API."""
