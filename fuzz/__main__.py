@@ -17,6 +17,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=_COVERING_COUNT, help="how many modules")
     parser.add_argument("--seed", type=int, default=0, help="the first module's seed; the rest follow it")
     parser.add_argument("--mutants", type=int, help="how many damaged texts (default: a quarter of --count)")
+    parser.add_argument("--backend", default="cpu", choices=["cpu", "cuda-sim", "cuda"], help="for the native stage")
     parser.add_argument("--cpu", default="host", help="such as x86-64-v3")
     parser.add_argument("--guard-pages", action="store_true", help="make a stray access fault")
     parser.add_argument("--arbitrary-plans", action="store_true", help="fuse, tile and unroll by chance")
@@ -26,7 +27,7 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.update(THUNKWRIGHT_CACHE="off", OPENBLAS_NUM_THREADS="1")
     stages = "passes" not in args.skip, "native" not in args.skip, args.xla
-    settings = Settings(*stages, args.cpu, args.guard_pages, args.arbitrary_plans)
+    settings = Settings(*stages, args.cpu, args.guard_pages, args.arbitrary_plans, args.backend)
     mutants = range(args.seed, args.seed + (args.count // 4 if args.mutants is None else args.mutants))
 
     start = time.monotonic()

@@ -8,7 +8,7 @@ import numpy as np
 
 import thunkwright as tw
 from fuzz.cases import Case, Tolerance, difference
-from fuzz.plans import arbitrary_plans
+from fuzz.plans import arbitrary_gpu_plans, arbitrary_plans
 from thunkwright import expand, interpreter
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module, verify
@@ -33,6 +33,7 @@ class Settings:
     cpu: str = "host"
     guard_pages: bool = False
     arbitrary_plans: bool = False
+    backend: str = "cpu"
 
 
 class Disagreement(Exception):
@@ -80,9 +81,14 @@ def _check_passes(case: Case, module: Module, settings: Settings, compare: Calla
 
 
 def _check_native(case: Case, module: Module, settings: Settings, compare: Callable[..., None]) -> None:
+    on_cpu = settings.backend == "cpu"
     options = {"cpu": settings.cpu, "guard_pages": settings.guard_pages, "donate": case.donate}
-    with arbitrary_plans(len(case.text)) if settings.arbitrary_plans else contextlib.nullcontext():
-        executable = tw.compile(module, backend="cpu", **options)
+    deterministic = on_cpu or len(case.text) % 2 == 0
+    if not on_cpu:
+        options |= {"deterministic": deterministic, "gpu_libraries": "none" if settings.arbitrary_plans else "auto"}
+    plans = arbitrary_plans if on_cpu else arbitrary_gpu_plans
+    with plans(len(case.text)) if settings.arbitrary_plans else contextlib.nullcontext():
+        executable = tw.compile(module, backend=settings.backend, **options)
     runs = []
     for _ in range(1 if case.stateful else 2):
         arguments = [x.copy() for x in case.arguments]
@@ -91,7 +97,7 @@ def _check_native(case: Case, module: Module, settings: Settings, compare: Calla
             if number not in case.donate and after.tobytes() != before.tobytes():
                 raise Disagreement(f"argument {number} was written")
     compare(runs[0])
-    if [x.tobytes() for x in runs[0]] != [x.tobytes() for x in runs[-1]]:
+    if deterministic and [x.tobytes() for x in runs[0]] != [x.tobytes() for x in runs[-1]]:
         raise Disagreement("a second run gave other bits")
 
 

@@ -7,8 +7,13 @@ from unittest import mock
 
 from thunkwright.cpu.loops import schedule
 from thunkwright.cpu.matmul import convolutions, operands, tiles
-from thunkwright.fusion import groups
+from thunkwright.fusion import groups, stages
 from thunkwright.fusion.tiling import Tiling, Workload
+from thunkwright.gpu import fusion
+from thunkwright.gpu.kernels import products, rows, scatters, sorts, teams, top_k, transposes
+from thunkwright.gpu.rewrites import scatters as ordering
+from thunkwright.gpu.rewrites import sorts as sorting
+from thunkwright.gpu.rewrites import splits
 from thunkwright.loops import lower
 
 
@@ -35,6 +40,40 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
         (tiles, "_ROWS_WORTH_GATHERING", 0),
         (convolutions, "_PRODUCTS_WORTH_SPLITTING", 0),
     ]
+    with _patched(changes):
+        yield
+
+
+@contextlib.contextmanager
+def arbitrary_gpu_plans(seed: int) -> Iterator[None]:
+    """Small modules get the skeletons, vectors, loops and split sums of large ones."""
+    draw = random.Random(seed)
+    tile, unrolled = draw.choice([4, 16, 2048]), draw.choice([1, 16])
+    changes = [
+        (fusion, "_LAUNCH", draw.choice([0, 1 << 40, 1 << 40])),
+        (stages, "_UNROLLED_REDUCTION", unrolled),
+        (teams, "BUSY", draw.choice([1, 1 << 20])),
+        (teams, "MOST_THREADS", draw.choice([2, 8, 1024])),
+        (rows, "UNROLLED_FOLD", unrolled),
+        (rows, "CODE_BUDGET", draw.choice([1, 2000, 2000])),
+        (rows, "_WORTH_VECTORS", draw.choice([0, 0, 1 << 60])),
+        (transposes, "_SHORTEST", 2),
+        (products, "SHORTEST_SIDE", 2),
+        (scatters, "FEW_UPDATES", draw.choice([0, 0, 16])),
+        (ordering, "_WORTH_SORTING", 1),
+        (sorts, "LARGEST_TILE", tile),
+        (top_k, "LARGEST_TILE", tile),
+        (sorting, "LARGEST_K", tile // 8),
+        (sorting, "_SHORT_ROW", 0),
+    ]
+    if draw.random() < 0.5:
+        changes += [(splits, name, 4) for name in ("_LONG_ROW", "_ROW_PIECE", "_LARGE", "_DOT_PIECE")]
+    with _patched(changes):
+        yield
+
+
+@contextlib.contextmanager
+def _patched(changes: list[tuple[object, str, object]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(mock.patch.object(*change))

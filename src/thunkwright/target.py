@@ -31,7 +31,11 @@ class Target:
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-unknown-linux-gnu"
+        return "nvptx64-nvidia-cuda" if self.is_gpu else f"{self.architecture}-unknown-linux-gnu"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture == "nvptx64"
 
     @property
     def has_masks(self) -> bool:
@@ -40,7 +44,7 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
-        return "fma" in self.features or "neon" in self.features
+        return "fma" in self.features or "neon" in self.features or self.is_gpu
 
     @property
     def vector_bytes(self) -> int:
@@ -89,6 +93,11 @@ def find_target(cpu: str = "host", threads: int | None = None) -> Target:
         raise OptionError(f"unknown cpu {cpu!r}", remedy=f"use host, {', '.join(_NAMED_CPUS)}")
     architecture, features = _NAMED_CPUS[cpu]
     return Target(architecture, cpu, features, threads, _private_cache_bytes())
+
+
+def gpu_target(architecture: int) -> Target:
+    """`architecture` is 90 for sm_90."""
+    return Target("nvptx64", f"sm_{architecture}", frozenset(), cache_bytes=0)
 
 
 def runs_here(target: Target) -> bool:

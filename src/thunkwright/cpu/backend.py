@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 
 _LAUNCHES_IN_A_LOOP = 10_000  # a guess, which only decides how much code a kernel is worth
 _FIRST_RNG_STATE = 0x7012395
-_tidy_tuples = Rules("tidy_tuples")
-_tidy_tuples.rule(ops.GetTupleElement)(element_of_tuple)
+tidy_tuples = Rules("tidy_tuples")
+tidy_tuples.rule(ops.GetTupleElement)(element_of_tuple)
 
 
 def passes(
@@ -63,7 +63,7 @@ def fusion_passes(target: Target, options: Options, overlap: Overlap = NO_OVERLA
         PrepareMatmuls(target),
         cse,  # of packed operands
         hoist_invariants,
-        _tidy_tuples,  # not all of simplify, which would undo the forms that matmuls were given
+        tidy_tuples,  # not all of simplify, which would undo the forms that matmuls were given
         dce,
         *overlap.fenced(Fuse(target, is_matmul)),
         alternate_loop_buffers,  # after fusion, which decides what can be updated in place
@@ -82,7 +82,11 @@ def print_loops(module: Module) -> str:
     return "\n".join(f"// {instr}\n{print_grid(grid)}\n" for instr in fusions for grid in Lowering(instr).grids)
 
 
-def _fingerprint(instr: Instr) -> Hashable:
+def rng_state() -> Buffer:
+    return Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
+
+
+def fingerprint(instr: Instr) -> Hashable:
     """Equal for instructions that the same kernels can run, as those of a model's layers."""
     if not isinstance(instr.op, ops.Fusion):
         return instr.op, instr.shape, *(operand.shape for operand in instr.operands)
@@ -99,7 +103,7 @@ class _Emitter:
     def __init__(self, module: Module, target: Target, options: Options) -> None:
         self._module, self._entry, self._target, self._options = module, module.entry, target, options
         self._implementations: dict[Hashable, Implementation] = {}
-        self._rng_state = Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
+        self._rng_state = rng_state()
 
     def calls(self, run: Run) -> Sequence[Call]:
         instr, outputs = run.instr, run.outputs
@@ -126,7 +130,7 @@ class _Emitter:
         return None if self._options.watches_thunks else serial.loop_as_call(loop, self.calls)
 
     def _find(self, instr: Instr) -> Implementation:
-        key = _fingerprint(instr), instr.parent is self._entry
+        key = fingerprint(instr), instr.parent is self._entry
         if (found := self._implementations.get(key)) is None:
             found = self._implementations[key] = self._implement(instr)
         return found

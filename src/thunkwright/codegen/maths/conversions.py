@@ -12,6 +12,7 @@ from thunkwright.codegen.values import Value, intrinsic, llvm_type, pair, select
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import BF16, F8E8M0FNU, F16, F32, F64, PRED, S8, S32, U8, U16, U32, U64, DType
 
+ROUND_TO_BF16 = "round_to_bf16"  # a GPU has an instruction for it, and its simulator has none
 _F32_MANTISSA, _F32_BIAS, _F32_INFINITY, _F32_NAN = 23, 127, 0x7F800000, 0x7FC00000
 
 
@@ -44,7 +45,7 @@ def _storage(dtype: DType) -> DType:
 
 
 def _converts_halves(x: Value) -> bool:
-    return "f16c" in x.fn.target.features or "neon" in x.fn.target.features
+    return "f16c" in x.fn.target.features or "neon" in x.fn.target.features or x.fn.target.is_gpu
 
 
 def _half_type(lanes: int) -> str:
@@ -110,6 +111,8 @@ def narrow(x: Value, dtype: DType) -> Value:
     if dtype is F16 and _converts_halves(x):
         half = x.fn.pure(F16, x.lanes, f"fptrunc {x} to {_half_type(x.lanes)}", x)
         return x.fn.pure(F16, x.lanes, f"bitcast {_half_type(x.lanes)} {half.ref} to {half.type}", half)
+    if dtype is BF16 and x.fn.target.is_gpu:
+        return x.fn.call(ROUND_TO_BF16, BF16, x, pure=True)
     bits = x.bitcast(U32)
     if dtype is BF16:
         return (select(is_nan(x), bits | (1 << 22), _rounded(bits, 16)) >> 16).to(U16).bitcast(BF16)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from thunkwright.codegen.maths import avx512
-from thunkwright.codegen.maths.outline import from_c_library, unless_rare
+from thunkwright.codegen.maths.outline import call_by_value, from_c_library, unless_rare
 from thunkwright.codegen.values import Operand, Value, intrinsic, multiply_add, select
 from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import F32, F64, PRED, S32, S64
+from thunkwright.ir.dtypes import F32, F64, PRED, S32, S64, U64
 
 MANTISSA_BITS = {F32: 23, F64: 52}
 BIAS = {F32: 127, F64: 1023}
@@ -97,7 +97,31 @@ def remainder(x: Value, y: Value) -> Value:
     quotient = intrinsic("trunc", a / b)
     rest = intrinsic("fma", -quotient, b, a)
     rare = (quotient > 2.0 ** MANTISSA_BITS[x.dtype]) | is_nan(rest)
-    return unless_rare(with_sign(select(rest < 0, rest + b, rest), x), rare, lambda: from_c_library("fmod", x, y))
+    usual = with_sign(select(rest < 0, rest + b, rest), x)
+    if x.fn.target.is_gpu:
+        return unless_rare(usual, rare, lambda: call_by_value("fmod", _long_remainder, x, y))
+    return unless_rare(usual, rare, lambda: from_c_library("fmod", x, y))
+
+
+def integer_parts(x: Value) -> tuple[Value, Value]:
+    """For a finite f64: a u64 m and a biased exponent e >= 1, with |x| = m * 2**(e - 1075)."""
+    bits = bits_of(abs(x))
+    exponent = intrinsic("smax", bits >> 52, 1)
+    return (bits - ((exponent - 1) << 52)).bitcast(U64), exponent
+
+
+def _long_remainder(x: Value, y: Value) -> Value:
+    """Long division of the mantissas, by the 11 bits that a word has to spare."""
+    fn = x.fn
+    with fn.when(~(is_finite(x) & (abs(y) > 0))):
+        fn.leave(x.like(math.nan))
+    with fn.when(abs(x) < abs(y)):
+        fn.leave(x)
+    (dividend, high), (divisor, low) = integer_parts(x), integer_parts(y)
+    rest = fn.variable(dividend % divisor)
+    with fn.loop(low, high, 11) as done:
+        rest.set((rest.get() << intrinsic("smin", high - done, 11).bitcast(U64)) % divisor)
+    return with_sign(rest.get().to(F64) * 2.0**-52 * power_of_two(low), x)
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS, Value, aligned, any_lane, pair, select
-from thunkwright.ir.dtypes import F32, S64, DType
+from thunkwright.ir.dtypes import F32, F64, S64, DType
 
 
 def call_shared(name: str, body: Callable[..., Value], *operands: Value, scalar: bool = False) -> Value:
@@ -14,6 +14,8 @@ def call_shared(name: str, body: Callable[..., Value], *operands: Value, scalar:
     The routine is given a row per real operand or complex part, and overwrites the first operand.
     """
     fn, dtype, arity = operands[0].fn, operands[0].dtype, len(operands)
+    if fn.target.is_gpu:  # its stack is slow, and it has one lane
+        return body(*operands)
     parts = [part for operand in aligned(*operands) for part in operand.parts or (operand,)]
     lanes = parts[0].lanes
     width = 1 if scalar else fn.target.vector_bytes // dtype.real.size
@@ -49,6 +51,13 @@ def from_c_library(name: str, *operands: Value) -> Value:
         return x.fn.call(name + "f" * (x.dtype is F32), x.dtype, *scalars)
 
     return call_shared(f"c_{name}", body, *operands, scalar=True)
+
+
+def call_by_value(name: str, body: Callable[..., Value], *operands: Value) -> Value:
+    """`body` on f64s, in a routine. It stands in for the C library, which a GPU lacks."""
+    fn = operands[0].fn
+    routine = Routine(f"maths_{name}", (F64,) * len(operands), lambda fn: fn.leave(body(*fn.parameters)), F64)
+    return fn.call(fn.use(routine), F64, *(x.to(F64) for x in operands)).to(operands[0].dtype)
 
 
 def unless_rare(usual: Value, rare: Value, otherwise: Callable[[], Value]) -> Value:

@@ -1,12 +1,14 @@
 """The circular functions and their inverses, in f32 and f64."""
 
+import functools
 import math
 
-from thunkwright.codegen.maths import coefficients
+from thunkwright.codegen.maths import coefficients, far_angles
 from thunkwright.codegen.maths.floats import (
     BIAS,
     bits_of,
     flip_sign,
+    is_finite,
     nearest_integer,
     pieces,
     polynomial,
@@ -14,7 +16,7 @@ from thunkwright.codegen.maths.floats import (
     sqrt,
     with_sign,
 )
-from thunkwright.codegen.maths.outline import from_c_library, unless_rare
+from thunkwright.codegen.maths.outline import call_by_value, from_c_library, unless_rare
 from thunkwright.codegen.values import Value, multiply_add, select
 from thunkwright.ir.dtypes import F32, F64
 
@@ -33,32 +35,49 @@ def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
     n, biased = nearest_integer(r, 2 / math.pi)
     for piece in pieces(coefficients.HALF_PI, *_REDUCTIONS[x.dtype, x.fn.target.has_fma][0]):
         r = multiply_add(n, -piece, r)
-    square = r * r
-    sine = multiply_add(r * square, polynomial(square, coefficients.SIN[x.dtype]), r)
-    cosine = multiply_add(square, polynomial(square, coefficients.COS[x.dtype]), 1)
+    sine, cosine = _near_zero(r)
     return biased - BIAS[x.dtype], sine, cosine
 
 
-def _unless_huge(name: str, x: Value, usual: Value) -> Value:
+def _near_zero(r: Value) -> tuple[Value, Value]:
+    square = r * r
+    sine = multiply_add(r * square, polynomial(square, coefficients.SIN[r.dtype]), r)
+    return sine, multiply_add(square, polynomial(square, coefficients.COS[r.dtype]), 1)
+
+
+def _of_far_angle(name: str, x: Value) -> Value:
+    n, r, r_low = far_angles.reduce(x)
+    sine, cosine = _near_zero(r)
+    sine, cosine = multiply_add(r_low, cosine, sine), multiply_add(-r_low, sine, cosine)
+    return select(is_finite(x), _FROM_QUARTER_TURNS[name](x, n, sine, cosine), math.nan)
+
+
+def _sin(x: Value, n: Value, sine: Value, cosine: Value) -> Value:
+    sign = (n << (x.dtype.bits - 2)) ^ bits_of(x)
+    return flip_sign(select((n & 1).eq(0), sine, cosine), sign)
+
+
+def _cos(x: Value, n: Value, sine: Value, cosine: Value) -> Value:
+    return flip_sign(select((n & 1).eq(0), cosine, sine), (n + 1) << (x.dtype.bits - 2))
+
+
+def _tan(x: Value, n: Value, sine: Value, cosine: Value) -> Value:
+    even = (n & 1).eq(0)
+    return flip_sign(select(even, sine, -cosine) / select(even, cosine, sine), bits_of(x))
+
+
+_FROM_QUARTER_TURNS = {"sin": _sin, "cos": _cos, "tan": _tan}
+
+
+def _circular(name: str, x: Value) -> Value:
+    usual = _FROM_QUARTER_TURNS[name](x, *_quarter_turns(x))
     huge = abs(x) > _REDUCTIONS[x.dtype, x.fn.target.has_fma][1]
+    if x.fn.target.is_gpu:
+        return unless_rare(usual, huge, lambda: call_by_value(name, functools.partial(_of_far_angle, name), x))
     return unless_rare(usual, huge, lambda: from_c_library(name, x))
 
 
-def sin(x: Value) -> Value:
-    n, sine, cosine = _quarter_turns(x)
-    sign = (n << (x.dtype.bits - 2)) ^ bits_of(x)
-    return _unless_huge("sin", x, flip_sign(select((n & 1).eq(0), sine, cosine), sign))
-
-
-def cos(x: Value) -> Value:
-    n, sine, cosine = _quarter_turns(x)
-    return _unless_huge("cos", x, flip_sign(select((n & 1).eq(0), cosine, sine), (n + 1) << (x.dtype.bits - 2)))
-
-
-def tan(x: Value) -> Value:
-    n, sine, cosine = _quarter_turns(x)
-    even = (n & 1).eq(0)
-    return _unless_huge("tan", x, flip_sign(select(even, sine, -cosine) / select(even, cosine, sine), bits_of(x)))
+sin, cos, tan = (functools.partial(_circular, name) for name in ("sin", "cos", "tan"))
 
 
 def _folded_asin(x: Value) -> tuple[Value, Value]:

@@ -39,7 +39,10 @@ class Encoding(NamedTuple):
         return (1 << self.dtype.bits - 1) - 1
 
     def load(self, elements: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
-        bits = self._flip(elements.load(lanes, mask).to(self.word))
+        return self.encode(elements.load(lanes, mask))
+
+    def encode(self, stored: Value) -> Value:
+        bits = self._flip(stored.to(self.word))
         return ~bits if self.descending else bits
 
     def store(self, elements: Pointer, words: Value, mask: Value | None = None) -> None:

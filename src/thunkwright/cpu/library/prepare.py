@@ -68,7 +68,7 @@ def sort_by_keys(b: Builder, root: Instr) -> Instr | None:
     keys = [key._replace(value=arrays[key.value]) for key in keys]
     if len(keys) > 1 and counts_positions(keys[-1].value) and not keys[-1].descending:
         keys.pop()  # every sort here is stable
-    order = _sorting_order(b, keys)
+    order = sorting_order(b, keys)
     return _like(b, root, [take(b, x, order) for x in root.operands])
 
 
@@ -78,7 +78,7 @@ def sort_for_large_k(b: Builder, root: Instr) -> Instr | None:
     x, k = root.operands[0], root.op.k
     if k <= MAX_WIDE_K or (x.shape.dtype.size < 8 and 4 * k < x.shape.dims[-1]):
         return None
-    indices = b.slice(_sorting_order(b, [Key(x, root.op.largest, total_order=True)]), x.shape.rank - 1, 0, k)
+    indices = b.slice(sorting_order(b, [Key(x, root.op.largest, total_order=True)]), x.shape.rank - 1, 0, k)
     return b.pack([take(b, x, indices), indices])
 
 
@@ -93,7 +93,7 @@ def widen_top_k(b: Builder, root: Instr) -> Instr | None:
     return b.pack([take(b, x, indices), indices])
 
 
-def _sorting_order(b: Builder, keys: Sequence[Key]) -> Instr:
+def sorting_order(b: Builder, keys: Sequence[Key]) -> Instr:
     """Each row's positions in stable order. Keys too wide for one word take several sorts, lowest digits first."""
     shape = keys[0].value.shape
     position_bits = (shape.dims[-1] - 1).bit_length()

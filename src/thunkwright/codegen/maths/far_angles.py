@@ -1,0 +1,44 @@
+"""Payne and Hanek's reduction of any f64 by pi / 2. Only the bits of 2 / pi near the number's exponent matter."""
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thunkwright.codegen.maths import coefficients
+from thunkwright.codegen.maths.floats import exact_product, exact_sum, integer_parts, pieces
+from thunkwright.codegen.maths.integers import multiply_high
+from thunkwright.codegen.values import Value, intrinsic
+from thunkwright.ir.dtypes import F64, S64, U64
+
+_WORDS = 21  # of 2 / pi, of which the first two are the zeros before the point
+
+
+@functools.cache
+def _two_over_pi() -> NDArray[np.uint64]:
+    """Most significant word first. Machin's formula gives pi."""
+    bits = 64 * _WORDS
+
+    def arccot(x: int) -> int:
+        return sum((-1) ** k * ((1 << bits) // ((2 * k + 1) * x ** (2 * k + 1))) for k in range(bits // 4))
+
+    number = (2 << bits + 64 * (_WORDS - 2)) // (16 * arccot(5) - 4 * arccot(239))
+    return np.frombuffer(number.to_bytes(8 * _WORDS), ">u8").astype(np.uint64)
+
+
+def reduce(x: Value) -> tuple[Value, Value, Value]:
+    """With |x| = n pi / 2 + r, for |x| >= 1: the low bits of n, and r as a sum of two floats."""
+    mantissa, exponent = integer_parts(x)
+    first = exponent - 1075 + 126  # earlier bits only add whole turns
+    words = x.fn.table(_two_over_pi()) + (first >> 6)
+    high, middle, low = (intrinsic("fshl", words[k], words[k + 1], first.bitcast(U64)) for k in range(3))
+    second = mantissa * middle + multiply_high(64, mantissa, low)
+    top = mantissa * high + multiply_high(64, mantissa, middle) + (second < mantissa * middle).to(U64)
+    n = (top + (1 << 61)) >> 62
+    fraction = (top - (n << 62)).bitcast(S64)
+    total, error = exact_sum((fraction & -2048).to(F64), (fraction & 2047).to(F64))
+    total, error = exact_sum(total, error + (second >> 11).to(F64) * 2.0**-53)
+    error = error + (second & 2047).to(F64) * 2.0**-64
+    unit, unit_low = (piece * 2.0**-62 for piece in pieces(coefficients.HALF_PI, 53, 53))
+    r, r_low = exact_product(total, x.like(unit))
+    return n.bitcast(S64), *exact_sum(r, r_low + total * unit_low + error * unit)

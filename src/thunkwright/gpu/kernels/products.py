@@ -1,0 +1,139 @@
+"""Dots and convolutions that no library takes. A block makes a tile of the result from slabs in shared memory.
+
+Each side is any expression, so a convolution's window, a conversion or a broadcast is computed as its slab is filled.
+The stages after the product see their elements in registers.
+"""
+
+from collections.abc import Sequence
+
+from thunkwright.codegen.function import Variable
+from thunkwright.codegen.values import Value, select
+from thunkwright.cpu.loops.nests import Point
+from thunkwright.cpu.loops.nests import _combined as combined
+from thunkwright.gpu.kernels.device import DeviceFrame
+from thunkwright.gpu.kernels.points import Batch, Evaluator, Loops, both, cost, indices_of, size_of, step
+from thunkwright.gpu.kernels.rows import SLOT, Stage, shared_folds
+from thunkwright.ir import Computation
+from thunkwright.loops.index import ZERO, Affine, Var
+from thunkwright.loops.nodes import Expr, Fold, Load, Nest, in_order
+
+SHORTEST_SIDE = 16
+_SIDE = 16  # threads along each side of a tile
+_RUN = 4  # neighbouring rows, or columns, of one thread
+_ENOUGH_BLOCKS = 132
+_LARGEST_EPILOGUE = 40  # instructions, for which a thread may hold 64 results
+
+
+class _Side:
+    """One factor, and the loops that only it depends on."""
+
+    def __init__(self, value: Expr, own: Sequence[Var], indices: Sequence[Affine]) -> None:
+        self.value, self.loops = value, Loops(own, indices)
+        loads = [x for x in in_order([value]) if isinstance(x, Load)]
+        self.lies_along_depth = not any(step(x.offset, own[-1]) == 1 for x in loads)
+
+
+class Product:
+    threads = _SIDE * _SIDE
+
+    def __init__(self, rows: Sequence[Var], nests: Sequence[Nest], fold: Fold, sides: Sequence[list[Var]]) -> None:
+        self._nests, self._fold = nests, fold
+        indices = [index for nest in nests for index in indices_of(nest.roots, nest.stores)]
+        self._batch = Loops([var for var in rows if var not in sides[0] + sides[1]], indices)
+        self._depth = Loops(fold.loops, indices)
+        pairs = sorted(zip(fold.values, sides, strict=True), key=lambda pair: rows.index(pair[1][-1]))
+        self._sides = [_Side(value, own, indices) for value, own in pairs]
+        sizes = [side.loops.size for side in self._sides]
+        fills = self._batch.size * (sizes[0] // 128) * (sizes[1] // 128) >= _ENOUGH_BLOCKS
+        is_light = fold.dtype.size <= 4 and sum(cost(nest.roots) for nest in nests) <= _LARGEST_EPILOGUE
+        self._runs = 2 if fills and is_light else 1  # per thread and side
+        self._tile = _SIDE * _RUN * self._runs
+        self._slab = 16 if self._runs == 1 and fold.dtype.size <= 8 else 8
+        self._counts = [-(-size // self._tile) for size in sizes]
+        self.blocks = self._batch.size * self._counts[0] * self._counts[1]
+
+    @staticmethod
+    def of(rows: Sequence[Var], stages: Sequence[Stage]) -> "Product | None":
+        nests = [stage for stage in stages if isinstance(stage, Nest) and not stage.loops]
+        folds = [(nest, fold) for nest in nests for fold in shared_folds(nest)]
+        if len(nests) < len(stages) or len(folds) != 1 or folds[0][0] is not stages[0]:
+            return None
+        fold = folds[0][1]
+        if len(fold.values) != 2 or len(fold.initial) != 1 or isinstance(fold.combine, Computation):
+            return None
+        left, right = (x.variables for x in fold.values)
+        sides = [[var for var in rows if var in own] for own in (left - right, right - left)]
+        return Product(rows, nests, fold, sides) if min(map(size_of, sides)) >= SHORTEST_SIDE else None
+
+    def emit(self, frame: DeviceFrame, block: Value) -> None:
+        fn, fold, tile, slab = frame.fn, self._fold, self._tile, self._slab
+        at = Evaluator(frame, [store.buffer for nest in self._nests for store in nest.stores])
+        at.begin(fold.values)
+        number, thread = at.addressing.counter(block, self.blocks), at.addressing.counter(frame.thread, self.threads)
+        batch = self._batch.point(number // (self._counts[0] * self._counts[1]))
+        corners = number // self._counts[1] % self._counts[0] * tile, number % self._counts[1] * tile
+        pitch = tile + _RUN  # spreads the banks, and keeps runs aligned
+        slabs = [frame.shared(fold.dtype, slab * pitch) for _ in self._sides]
+        cells = [thread + turn * self.threads for turn in range(tile * slab // self.threads)]
+        filled = [
+            [(cell % slab, cell // slab) if side.lies_along_depth else (cell // tile, cell % tile) for cell in cells]
+            for side in self._sides
+        ]
+        owned = [
+            [own * _RUN + run * _SIDE * _RUN + k for run in range(self._runs) for k in range(_RUN)]
+            for own in (thread // _SIDE, thread % _SIDE)
+        ]
+
+        def fetch(turn: Affine) -> list[Value]:
+            values = []
+            for side, corner, places in zip(self._sides, corners, filled, strict=True):
+                for down, along in places:
+                    depth = turn * slab + down
+                    point = side.loops.point((corner + along).guarded(side.loops.size))
+                    point |= batch | self._depth.point(depth.guarded(self._depth.size))
+                    [[x]] = at.values([side.value], [point])
+                    valid = at.addressing.if_within(depth, self._depth.size) if self._depth.size % slab else None
+                    values.append(x if valid is None else select(valid, x, 0))
+            return values
+
+        totals = [[fn.variable(fn.constant(fold.dtype, 0)) for _ in owned[1]] for _ in owned[0]]
+        coming = [fn.variable(x) for x in fetch(ZERO)]
+        with at.loop(-(-self._depth.size // slab)) as turn:
+            stored = iter(coming)
+            for memory, places in zip(slabs, filled, strict=True):
+                for down, along in places:
+                    at.addressing.at(memory, down * pitch + along)[0] = next(stored).get()
+            frame.barrier()
+            for variable, x in zip(coming, fetch(turn + 1), strict=True):  # on their way while this slab is used
+                variable.set(x)
+            sums = [[total.get() for total in row] for row in totals]
+            for k in range(slab):
+                left, right = (
+                    at.addressing.load_all(memory, slab * pitch, [x + k * pitch for x in places])
+                    for memory, places in zip(slabs, owned, strict=True)
+                )
+                for row, a in zip(sums, left, strict=True):
+                    row[:] = [combined(fold.combine, [x], [a, b])[0] for x, b in zip(row, right, strict=True)]
+            for variables, row in zip(totals, sums, strict=True):
+                for variable, x in zip(variables, row, strict=True):
+                    variable.set(x)
+            frame.barrier()
+        self._finish(at, batch, [[corner + x for x in xs] for corner, xs in zip(corners, owned, strict=True)], totals)
+
+    def _finish(self, at: Evaluator, batch: Point, places: list[list[Affine]], totals: list[list[Variable]]) -> None:
+        rows, columns = (side.loops for side in self._sides)
+        run = _RUN if columns.size % _RUN == 0 else 1
+        for row, sums in zip(places[0], totals, strict=True):
+            for first in range(0, len(sums), run):
+                column = places[1][first] // run
+                start = batch | rows.point(row.guarded(rows.size))
+                column_start = column.guarded(columns.size // run) * run
+                points = [start | columns.point(column_start + k) | {SLOT: ZERO + k} for k in range(run)]
+                valid = at.addressing.if_within(row, rows.size), at.addressing.if_within(column, columns.size // run)
+                with at.apart():
+                    for point, total in zip(points, sums[first:], strict=False):
+                        at.assume(self._fold, point, [total.get()])
+                    for nest in self._nests:
+                        at.begin(nest.roots)
+                        at.evaluate(nest.roots, points)
+                        at.store(nest.stores, Batch(points, both(*valid)))
