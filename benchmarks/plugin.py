@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("table", nargs="?", choices=["calls", "eager", "suite"], help="the default is all three")
     parser.add_argument("only", nargs="*", help="the programs of the suite to time")
     parser.add_argument("--workloads", type=Path, help="a file whose WORKLOADS replace benchmarks/programs.py")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     tables = {"calls": calls, "eager": eager, "suite": lambda: suite(options.only, options.workloads)}
     for name in [options.table] if options.table else tables:
         tables[name]()

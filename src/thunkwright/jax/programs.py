@@ -15,10 +15,10 @@ _NAME = re.compile(r"HloModule ([^\s,]+)")
 _DONORS = re.compile(r"(?:input_output_alias|buffer_donor)=\{ (.*?\)) \}")
 
 
-def compile(code: bytes, options: bytes) -> Program:
+def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program:
     settings, defaults = Settings.read(options), Options.resolve()
-    source, partitioned, memory_kinds = translate(code, options, with_metadata=names_lines(defaults))
-    header, targets = source[: source.index("\n")], Targets(settings.ticket)
+    source, partitioned, memory_kinds = translate(code, options, with_metadata or names_lines(defaults))
+    header, targets = source[: source.index("\n")].removeprefix("// "), Targets(settings.ticket)
     donated = sorted({int(number) for found in _DONORS.findall(header) for number in re.findall(r"\((\d+),", found)})
 
     def annotated() -> str:
@@ -36,6 +36,8 @@ def compile(code: bytes, options: bytes) -> Program:
     try:
         executable = compiler.compile(targets.bind(source), donate=donated)
     except Error as error:
+        if source.startswith("//"):  # only a place in HLO leads to the user's line
+            return compile(code, options, with_metadata=True)
         if error.location:
             error.location = _in_python(error.location, annotated()) or error.location
         raise

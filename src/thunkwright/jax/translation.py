@@ -1,18 +1,26 @@
-"""From what JAX sends to one device's program as HLO text. That takes milliseconds at least, so it is cached."""
+"""From what JAX sends to one device's program as text. That takes milliseconds at least, so it is cached."""
 
 import functools
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
-from thunkwright import cache
+from thunkwright import cache, text
 from thunkwright.compiler.identity import runtime_key
+from thunkwright.errors import Error
 from thunkwright.jax import internals
 from thunkwright.pjrt import protos
+from thunkwright.text import binary
 
 _CALLS_TO_PARTITIONERS = b"CustomSPMDPartitioning", b"InspectSharding"  # they run the user's Python
+_SMALL_ARTIFACT, _SMALL_TEXT = 32_000, 8_000
+# What is only dealt with in HLO, and composites, which jaxlib expands in ways of its own.
+_NOT_PLAIN = re.compile(
+    r"custom_call|token|aliasing|donor|memory_kind|layout_mode|composite|sdy\.(?!mesh\b|sharding\b)"
+)
 
 
 class Settings(NamedTuple):
@@ -36,7 +44,7 @@ class Settings(NamedTuple):
 
 
 class Translation(NamedTuple):
-    text: str
+    text: str  # it starts with the header of an HLO module, which in StableHLO is a comment
     partitioned: bytes  # the HloModuleProto, if there are several partitions
     result_memory_kinds: Sequence[str]
 
@@ -49,8 +57,8 @@ def translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
     grid = settings.replicas, settings.partitions, settings.partitioning
     key = runtime_key(f"translation {jax.lib.__version__} {grid} {with_metadata} {hashlib.sha256(code).hexdigest()}")
     if entry := cache.read(key):
-        kinds, (text, partitioned) = entry
-        return Translation(str(text, "utf-8"), bytes(partitioned), kinds)
+        kinds, (source, partitioned) = entry
+        return Translation(str(source, "utf-8"), bytes(partitioned), kinds)
     made = _translate(code, options, with_metadata)
     cache.write(key, made.result_memory_kinds, [made.text.encode(), made.partitioned])
     return made
@@ -58,6 +66,8 @@ def translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
 
 def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
     settings, partitioned = Settings.read(options), b""
+    if len(settings.devices) == 1 and not with_metadata and (plain := _as_plain_stablehlo(code)):
+        return Translation(plain, b"", ())
     if settings.partitions > 1:
         from thunkwright.jax.partitioning import partition  # only a program on several devices pays for the import
 
@@ -70,3 +80,17 @@ def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
             header += f", {name}={count}"
     kinds = internals.result_memory_kinds(code) if b"pinned_host" in code else ()
     return Translation(f"{header}\n{rest}", partitioned, kinds)
+
+
+def _as_plain_stablehlo(code: bytes) -> str | None:
+    """jaxlib's way to HLO costs as much as the passes of an eager op, so a small program skips it if it can."""
+    if len(code) > _SMALL_ARTIFACT or len(source := binary.stablehlo_text(code)) > _SMALL_TEXT:
+        return None
+    if _NOT_PLAIN.search(source):
+        return None
+    try:
+        module = text.parse(source)
+    except Error:
+        return None
+    signature = f"({', '.join(str(x.shape) for x in module.entry.parameters)})->{module.entry.root.shape}"
+    return f"// HloModule {module.name}, entry_computation_layout={{{signature}}}\n{source}"

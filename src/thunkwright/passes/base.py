@@ -120,12 +120,19 @@ class Pass:
         return shape.map_leaves(update)
 
 
+def _takes_context(function: Callable[..., Any]) -> bool:
+    if inspect.isfunction(function) and not vars(function):  # no wrapper, so its code tells, in a tenth of the time
+        code = function.__code__
+        return "context" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return "context" in inspect.signature(function).parameters
+
+
 class _FunctionPass(Pass):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = name_of(function)
         self.__doc__ = function.__doc__
         self._function = function
-        self._takes_context = "context" in inspect.signature(function).parameters
+        self._takes_context = _takes_context(function)
 
     def call(self, target: object, context: Context) -> Any:
         return self._function(target, context=context) if self._takes_context else self._function(target)
