@@ -17,10 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from thunkwright.custom_calls.registry import PythonCall, python_function
 from thunkwright.ir import Shape, dtypes
 from thunkwright.native.linker import Code
 from thunkwright.runtime.core.driver import Command
 from thunkwright.runtime.image import Image
+from thunkwright.thunks.tree import Allocation, HostCall, Slice, Thunk
 
 LIMIT_BYTES = 1 << 30
 LEAST_CHARGE = 128 << 10  # for an entry, however small, so that their number is bounded too
@@ -28,6 +30,7 @@ LEAST_CHARGE = 128 << 10  # for an entry, however small, so that their number is
 _MAGIC = b"thunkwright cache 1\n"
 _SUFFIX = ".twc"
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\w*\.twc")
+_SCALARS = (bool, int, float, str)
 _TRIMS_PER_TURNOVER = 64
 _PLAIN_FIELDS = ("symbols", "kinds", "sizes", "parameters", "results", "parameter_names", "threads", "local_bytes")
 
@@ -116,11 +119,17 @@ def code(key: str, build: Callable[[], Code]) -> Code:
     return built
 
 
+def can_store(call: HostCall) -> bool:
+    """Whether its function can be found again by name, and its attributes survive JSON."""
+    return isinstance(call.function, PythonCall) and all(type(x) in _SCALARS for x in call.function.attributes.values())
+
+
 def write_image(key: str, image: Image, custom_targets: Sequence[str]) -> None:
-    """Only for a program that needs no Python."""
+    """Only for a program whose host calls can all be stored."""
     header = {name: getattr(image, name) for name in _PLAIN_FIELDS} | {
         "provided": image.code.provided,
         "contents": list(image.contents),
+        "host_calls": [[after - 1, *_call_to_json(call)] for after, call in image.host_calls.items()],
         "shapes": [_shape_to_json(shape) for shape in (image.result_shape, *image.parameter_shapes)],
     }
     contents = [array.data for array in image.contents.values()]
@@ -134,6 +143,8 @@ def read_image(key: str) -> tuple[Image, list[str]] | None:
         return None
     (header, custom_targets), (commands, slots, *blobs) = entry
     result_shape, *parameter_shapes = map(_shape_from_json, header["shapes"])
+    if not all(python_function(name) for _, name, *_ in header["host_calls"]):
+        return None
     indices = header["contents"]
     image = Image(
         code=Code(list(map(bytes, blobs[len(indices) :])), header["provided"]),
@@ -142,9 +153,30 @@ def read_image(key: str) -> tuple[Image, list[str]] | None:
         contents={index: np.frombuffer(blob, np.uint8) for index, blob in zip(indices, blobs, strict=False)},
         parameter_shapes=parameter_shapes,
         result_shape=result_shape,
+        thunks={number: _call_from_json(header, *rest) for number, *rest in header["host_calls"]},
         **{name: header[name] for name in _PLAIN_FIELDS},
     )
     return image, custom_targets
+
+
+def _call_to_json(call: HostCall) -> list[Any]:
+    assert isinstance(function := call.function, PythonCall)
+    sides = [
+        [[x.allocation.index, x.offset, _shape_to_json(x.shape)] for x in xs] for xs in (call.inputs, call.outputs)
+    ]
+    return [function.name, function.attributes, sides]
+
+
+def _call_from_json(header: dict[str, Any], name: str, attributes: dict[str, Any], sides: list[Any]) -> Thunk:
+    def place(index: int, offset: int, shape_data: list[Any]) -> Slice:
+        shape = _shape_from_json(shape_data)
+        return Slice(Allocation(index, header["kinds"][index], header["sizes"][index]), offset, shape, shape.bytes)
+
+    inputs, outputs = ([place(*x) for x in side] for side in sides)
+    operands, results = (tuple(x.shape for x in side) for side in (inputs, outputs))
+    function = python_function(name)
+    assert function
+    return HostCall(PythonCall(name, operands, results, function, attributes), inputs, outputs)
 
 
 def _shape_to_json(shape: Shape) -> list[Any]:

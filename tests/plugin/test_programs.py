@@ -18,11 +18,15 @@ def _spd(x):
     return x @ x.T + jnp.eye(8)
 
 
+def _decay(state, row):
+    return lax.fori_loop(0, (row > 0).sum(), lambda _, x: x / 2, state) + row, state
+
+
 PROGRAMS = {
     "eager": lambda x: jnp.cumsum(x[::2, 1:] + 1, axis=1).max(0),
     "grad": jax.jit(jax.grad(lambda x: jax.nn.logsumexp(jnp.tanh(x @ x)))),
     "vmap": jax.jit(jax.vmap(lambda row: lax.cond(row[0] > 0, jnp.sort, jnp.flip, row))),
-    "loops": jax.jit(lambda x: lax.scan(lambda c, r: (lax.fori_loop(0, (r > 0).sum(), lambda i, v: v / 2, c) + r, c), x[0], x)),
+    "loops": jax.jit(lambda x: lax.scan(_decay, x[0], x)),
     "random": jax.jit(lambda x: x + jax.random.normal(jax.random.key(7), x.shape)),
     "linalg": jax.jit(lambda x: (jnp.linalg.solve(_spd(x), x), jnp.linalg.eigvalsh(_spd(x)), jnp.linalg.svdvals(x))),
     "scipy": jax.jit(lambda x: jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(_spd(x)), x)),

@@ -77,12 +77,16 @@ def test_users_passes_and_dumps_bypass_it(misses, cache_folder, tmp_path):
     assert not cache_folder.exists()
 
 
-def test_a_users_custom_call_is_never_stored(misses, monkeypatch):
+def test_a_stored_program_calls_the_python_function_that_is_registered_now(misses, monkeypatch):
     monkeypatch.setattr(registry, "_targets", {})
     text = 'ENTRY e { x = f32[4] parameter(0) ROOT y = f32[4] custom-call(x), custom_call_target="mine" }'
     for function in (np.negative, np.square):
         tw.register_custom_call("mine", function)
         np.testing.assert_array_equal(tw.compile(text)(X), function(X))
+    assert len(misses) == 1
+    registry.forget("mine")
+    with pytest.raises(tw.Error, match="unknown target"):
+        tw.compile(text)
 
 
 @pytest.mark.parametrize(

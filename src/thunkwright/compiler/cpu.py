@@ -8,7 +8,7 @@ from thunkwright.compiler import profiling
 from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, parameter_names
-from thunkwright.custom_calls.registry import is_registered
+from thunkwright.custom_calls.registry import is_registered, python_function
 from thunkwright.errors import Error
 from thunkwright.ir import Module, ops
 from thunkwright.options import Options
@@ -67,10 +67,12 @@ def _explain(source: Module | str, options: Options, target: Target) -> tuple[Mo
 
 
 def _custom_targets(module: Module) -> list[str]:
-    return sorted({x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)})
+    """But for Python functions, which are looked up again at each load."""
+    targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
+    return sorted(target for target in targets if not python_function(target))
 
 
 def _stands_alone(image: Image, custom_targets: Sequence[str]) -> bool:
-    """Whether another process could run it: it calls no Python, and nothing that the user defined."""
+    """Whether another process could run it: it holds none of the user's code, and calls Python only by name."""
     ours = all(provider.startswith("thunkwright.") for provider in image.code.provided.values())
-    return ours and not image.host_calls and not any(map(is_registered, custom_targets))
+    return ours and all(map(cache.can_store, image.host_calls.values())) and not any(map(is_registered, custom_targets))

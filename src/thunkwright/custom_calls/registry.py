@@ -54,6 +54,10 @@ def is_registered(name: str) -> bool:
     return name in _targets
 
 
+def python_function(name: str) -> Callable[..., Any] | None:
+    return function if callable(function := _targets.get(name)) else None
+
+
 def native_address(name: str) -> int:
     address = _targets.get(name)
     if not isinstance(address, int):
