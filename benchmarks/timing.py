@@ -31,22 +31,23 @@ def _seconds(action: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def prepare(function: Callable[..., Any], arguments: Sequence[Any]) -> Contest:
-    """Raises if the two sides disagree."""
+def prepare(function: Callable[..., Any], arguments: Sequence[Any], backend: str = "cpu") -> Contest:
+    """Raises if the two sides disagree. On a GPU, both keep their arguments and results there."""
     leaves, tree = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *xs: jax.tree.leaves(function(*tree.unflatten(xs))), keep_unused=True)
     lowered = flat.lower(*leaves)
     text = lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True)
-    (xla_compile, theirs), (our_compile, ours) = _seconds(lowered.compile), _seconds(lambda: tw.compile(text))
+    (xla_compile, theirs), (our_compile, ours) = _seconds(lowered.compile), _seconds(lambda: tw.compile(text, backend))
     placed = jax.device_put(leaves)
-    results = jax.tree.leaves(ours(*leaves))
+    given = leaves if backend == "cpu" else tw.to_device(tuple(leaves), backend)
+    results = [np.asarray(result) for result in jax.tree.leaves(ours(*given))]
     for got, expected in zip(results, theirs(*placed), strict=True):
         tolerance = 3e-2 if got.dtype.itemsize < 4 else 2e-3
         got, expected = got.astype(np.complex128), np.asarray(expected).astype(np.complex128)
         if not np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected):
             raise AssertionError("the results differ")
     return Contest(
-        lambda: ours(*leaves),
+        (lambda: ours(*leaves)) if backend == "cpu" else lambda: jax.tree.leaves(ours(*given))[0].block_until_ready(),
         lambda: jax.block_until_ready(theirs(*placed)),
         our_compile,
         xla_compile,

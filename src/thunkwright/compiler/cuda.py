@@ -117,6 +117,7 @@ class _Stages:
         progress.follow_passes(module)
         self._pipeline(overlap).run(module, options)
         progress.show("emitting thunks")
+        module.make_names_unique()
         program = self._emit(module)
         watchers = []
         if options.watches_thunks:

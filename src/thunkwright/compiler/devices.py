@@ -77,6 +77,7 @@ class _Runner:
         self.grid = DeviceGrid.of(module.attributes)
         self.handlers: dict[str | int, Callable[..., Any]] = {}
         self._one, self._donated, self.needs_peers = one, options.donate, _needs_peers(module)
+        self._backend = options.backend
         self._settings = self.grid, self.handlers, options.collective_timeout
 
     def call(self, *arguments: Any) -> Any:
@@ -93,6 +94,10 @@ class _Runner:
     def run_each(self, arguments: Sequence[Sequence[Any]]) -> list[Any]:
         if self.grid.devices == 1:
             return [self.call(*arguments[0])]
+        if self._backend.startswith("cuda"):
+            from thunkwright.gpu.runtime.calls import run_together  # only a user of GPUs pays for the import
+
+            return run_together(self._backend, lambda own: local.Cluster(*self._settings).run(self._one, own), arguments)
         # Devices may have been given the same array, which none of them may then overwrite.
         owned = [[copy.deepcopy(x) if n in self._donated else x for n, x in enumerate(given)] for given in arguments]
         return local.Cluster(*self._settings).run(self._one, owned)

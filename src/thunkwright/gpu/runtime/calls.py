@@ -1,8 +1,9 @@
 """Calling a program on a GPU: where it runs, where its arguments go, and who owns its results."""
 
 import contextlib
+import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,28 @@ from thunkwright.errors import ArgumentError, Error
 from thunkwright.gpu.operations.base import Communication
 from thunkwright.gpu.runtime import arrays, network
 from thunkwright.gpu.runtime.arrays import DeviceArray
-from thunkwright.gpu.runtime.device import Gpu
+from thunkwright.gpu.runtime.device import Gpu, find_gpu
 from thunkwright.gpu.runtime.executor import Loaded, Run
 from thunkwright.gpu.runtime.pool import Block
 from thunkwright.ir import Shape
 from thunkwright.runtime.arguments import Signature, dims_of, nest
 from thunkwright.target import Target
 from thunkwright.thunks.tree import Program
+
+_one_run_at_a_time = threading.Lock()  # two that each held some of the GPUs would wait for each other
+
+
+def run_together(backend: str, run: Callable[[list[Any]], list[Any]], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+    """For a run of several devices. Their arrays move first, since a GPU that waits for a peer cannot serve it."""
+
+    def moved(value: Any, gpu: Gpu) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(moved(element, gpu) for element in value)
+        return value if arrays.home_of(value, gpu) in (None, gpu) else arrays.place(value, gpu)
+
+    own = [moved(given, find_gpu(backend, number)) for number, given in enumerate(arguments)]
+    with _one_run_at_a_time:
+        return run(own)
 
 
 class _DeviceSignature(Signature):
