@@ -11,6 +11,8 @@ from thunkwright.passes.base import Pass, canonical, name_of
 from thunkwright.passes.records import PassRecord
 from thunkwright.passes.registry import registered
 
+_THUNK_PASSES = ("assign_streams", "convert_to_command_buffers")  # those of the backends, which run later
+
 
 class _Entry(NamedTuple):
     """One item of a filter. What it leaves empty matches anything."""
@@ -89,7 +91,7 @@ class Selector:
         present = list(_names_within(root))
         if self._awaited and self._awaited not in present:
             raise unknown(f"pass in {root.name}", options.start_from_pass, present)
-        known = {*present, *registered(), *(canonical(name_of(thing)) for thing in options.thunk_passes)}
+        known = {*present, *registered(), *_THUNK_PASSES, *(canonical(name_of(x)) for x in options.thunk_passes)}
         for entry in self._disabled + self._enabled:
             for name in (entry.pipeline, entry.name):
                 if name and name not in known:
