@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from thunkwright.ir import Instr
+from thunkwright.ir import Instr, ops
 
 # Why a value gets memory, and is not computed where it is read.
 OWN_LOOPS = {
@@ -32,6 +32,17 @@ UPDATE_IN_PLACE = "One of them updates an array in place, and cannot do that blo
 FENCED = "A barrier stood between them, as the scheduler puts round collectives and annotated groups"
 THROUGH_ALIAS = "The reader takes the whole array under another shape"
 JOINED_LATER = "They became neighbours only after fusion, as the turns of a loop do when it is unrolled"
+
+
+def never_fused(instr: Instr) -> str:
+    """Of an instruction that is in no fusion of ours."""
+    if isinstance(instr.op, ops.While | ops.Conditional):
+        return "is control flow, and fusion stays within one computation"
+    if isinstance(instr.op, ops.DeviceOp):
+        return "reaches beyond its device, through memory"
+    if isinstance(instr.op, ops.Fusion | ops.CustomCall):
+        return "is run by a library or by other code, which takes whole arrays"
+    return f"is run by the {instr.op.opcode} kernel, which takes whole arrays"
 
 
 class Slower(NamedTuple):

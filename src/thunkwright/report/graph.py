@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from thunkwright.analysis.control_flow import control_flow_computations
+from thunkwright.debugging.wording import op_label
 from thunkwright.fusion import costs, reasons
 from thunkwright.ir import Computation, Instr, Module, Shape, ops
 from thunkwright.loops.plan import has_plan, plan_of
@@ -106,8 +107,7 @@ class Graph:
             return []
         for instr in writer, reader:
             if not has_plan(instr):
-                what = "given to a library" if isinstance(instr.op, ops.Fusion) else f"a {instr.op.opcode}"
-                return [f"{self.names[instr]} is {what}, which is not a loop that fusion can join."]
+                return [f"{self.names[instr]} {reasons.never_fused(instr)}."]
         boundaries = self._history.boundaries.get((writer.op.called[0], reader.op.called[0]), [])
         if not boundaries:
             return [f"{reasons.JOINED_LATER}."]
@@ -161,12 +161,12 @@ def _kind(instr: Instr) -> str:
 
 def _label(instr: Instr) -> str:
     if not has_plan(instr):
-        name = getattr(instr.op, "custom_call_target", instr.op.opcode)
+        name = op_label(instr)
         return " ".join([name, *filter(None, map(_scalar, instr.operands[:3]))])
     members = instr.op.called[0].instructions
     main = Counter(main_instr(members[stage.roots[0]]).op.opcode for stage in plan_of(instr).stages)
     count = sum(_kind(x) != "input" and _scalar(x) is None for x in members)
-    return next(iter(main)) if count == 1 else f"{count} ops"
+    return next(iter(main)) if count <= 1 else f"{count} ops"
 
 
 def _plan(fusion: Instr) -> list[tuple[str, str]]:

@@ -2,11 +2,11 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from thunkwright.codegen.function import Function, module_text
-from thunkwright.ir import Instr
+from thunkwright.codegen.function import module_text
+from thunkwright.codegen.kernel import Kernel
 from thunkwright.loops.lower import Lowering
 from thunkwright.loops.plan import has_plan
 from thunkwright.loops.printer import print_grid
@@ -15,50 +15,61 @@ from thunkwright.report.graph import Graph
 from thunkwright.target import Target
 from thunkwright.thunks.tree import CommandBuffer, Launch, Program, Sequential, Thunk, While
 
+_FUNCTION = re.compile(r'^\t\.type\t"?([^\n"]+)"?,@function\n.*?:[^\n]*\n(.*?)^\.Lfunc_end', re.MULTILINE | re.DOTALL)
 _NOISE = re.compile(r"^\s*\.(cfi_|p2align|loc\b).*\n", re.MULTILINE)
 
 
-def describe(program: Program, target: Target, graph: Graph) -> dict[str, Any]:
+class _Listings(NamedTuple):
+    symbols: list[str]  # of each kernel
+    texts: dict[str, str]  # of each distinct function, and of the routines that those call
+    local_bytes: int
+
+
+def describe(program: Program, target: Target, graph: Graph, seconds: Mapping[Thunk, float]) -> dict[str, Any]:
     launches = [thunk for thunk in program.root.walk() if isinstance(thunk, Launch)]
     kernels = list(dict.fromkeys(launch.kernel for launch in launches))
-    distinct = jit.KernelSet(kernels, target)
-    functions = [function for function, _ in jit.with_routines(distinct.define())]
-    symbols = dict(zip(kernels, distinct.symbols, strict=True))
-    users: dict[str, dict[Instr, None]] = {function.name: {} for function in functions}
+    listings = (_ptx if target.is_gpu else _assembly)(kernels, target) if kernels else _Listings([], {}, 0)
+    symbols = dict(zip(kernels, listings.symbols, strict=True))
+    launches_of: dict[str, list[Launch]] = {symbol: [] for symbol in listings.texts}
     for launch in launches:
-        if launch.instr:
-            users[symbols[launch.kernel]][launch.instr] = None
-    assembly = _assembly(functions, target)
+        launches_of[symbols[launch.kernel]].append(launch)
+
+    def function(symbol: str, own: Sequence[Launch]) -> dict[str, Any]:
+        instrs = list(dict.fromkeys(launch.instr for launch in own if launch.instr))
+        has_loops = instrs and has_plan(instrs[0]) and not target.is_gpu
+        return {
+            "name": symbol,
+            "nodes": [number for number in map(graph.number, instrs) if number is not None],
+            "seconds": sum(seconds.get(launch, 0) for launch in own),
+            "assembly": _tidied(listings.texts[symbol]),
+            "loops": "\n\n".join(map(print_grid, Lowering(instrs[0]).grids)) if has_loops else "",
+        }
+
     return {
         "thunks": "\n".join(_thunk_lines(program.root, graph, "")),
-        "language": "assembly",
-        "kernels": [
-            {
-                "name": name,
-                "nodes": list(map(graph.number, instrs)),
-                "assembly": assembly[name],
-                "loops": _loops(*instrs),
-            }
-            for name, instrs in users.items()
-        ],
+        "localBytes": listings.local_bytes * target.threads,
+        "language": "PTX" if target.is_gpu else "assembly",
+        "kernels": [function(*item) for item in launches_of.items()],
     }
 
 
-def _assembly(functions: Sequence[Function], target: Target) -> dict[str, str]:
-    if not functions:
-        return {}
-    text = jit.compile_object(module_text(functions), target, assembly=True).decode()
-    starts = "|".join(re.escape(function.name) for function in functions)
-    found = re.finditer(rf'^"?({starts})"?:.*?\n(.*?)^\.Lfunc_end\d+:', text, re.MULTILINE | re.DOTALL)
-    return {match[1]: _tidied(match[2]) for match in found}
+def _assembly(kernels: Sequence[Kernel], target: Target) -> _Listings:
+    distinct = jit.KernelSet(kernels, target)
+    functions = [function for function, _ in jit.with_routines(distinct.define())]
+    whole = jit.compile_object(module_text(functions), target, assembly=True).decode()
+    return _Listings(distinct.symbols, dict(_FUNCTION.findall(whole)), max(distinct.local_bytes))
+
+
+def _ptx(kernels: Sequence[Any], target: Target) -> _Listings:
+    from thunkwright.gpu.kernels import ptx  # a page for the CPU does not pay for the import
+
+    compiled = ptx.compile_kernels(kernels, target)
+    symbols = {each.text: f"{each.entry}.{number}" for number, each in enumerate(dict.fromkeys(compiled))}
+    return _Listings([symbols[each.text] for each in compiled], {name: text for text, name in symbols.items()}, 0)
 
 
 def _tidied(assembly: str) -> str:
     return re.sub(r"(?m)^\t", "  ", _NOISE.sub("", assembly)).expandtabs(16).rstrip()
-
-
-def _loops(first: Instr | None = None, *others: Instr) -> str:
-    return "\n\n".join(map(print_grid, Lowering(first).grids)) if first and has_plan(first) else ""
 
 
 def _thunk_lines(thunk: Thunk, graph: Graph, indent: str) -> Iterator[str]:

@@ -4,8 +4,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, get_args, get_type_hints
 
+from thunkwright.ir.dtypes import U8
 from thunkwright.report.graph import Graph, shape_text
-from thunkwright.thunks.tree import Allocation, AsyncDone, AsyncStart, Program, Sequential, Thunk, While
+from thunkwright.thunks.tree import Allocation, AsyncDone, AsyncStart, Copy, Program, Sequential, Slice, Thunk, While
 
 
 @dataclass
@@ -55,10 +56,22 @@ class _Walk:
             if where.allocation.kind == "temp" and where.size:
                 new = _Buffer(self._starts[where.allocation] + where.offset, where.size, now, now)
                 buffer = self.buffers.setdefault((where.allocation, where.buffer), new)
-                if buffer is new or (buffer.last < now and where in thunk.writes):
-                    buffer.values.append((now, shape_text(where.shape)))
+                if buffer is new or (
+                    where in thunk.writes and not _is_one_job(self.steps[buffer.values[-1][0]], thunk)
+                ):
+                    buffer.values.append((now, _contents(where, thunk)))
                 buffer.last, buffer.size = now, max(buffer.size, where.size)
                 self._touched.append(buffer)
+
+
+def _is_one_job(first: Thunk, second: Thunk) -> bool:
+    return first.instr is second.instr and type(first) is type(second)
+
+
+def _contents(where: Slice, writer: Thunk) -> str:
+    results = [leaf.dtype for _, leaf in writer.instr.shape.leaves()] if writer.instr else []
+    is_workspace = where.shape.dtype is U8 and U8 not in results and not isinstance(writer, Copy)
+    return "workspace" if is_workspace else shape_text(where.shape)
 
 
 def describe(program: Program, graph: Graph) -> dict[str, Any]:

@@ -25,7 +25,8 @@ class Lineages:
         self.marks: dict[Named, str] = {}
         self._hints: dict[str, str] = {}
         self._families: dict[Hashable, list[str]] = defaultdict(list)
-        self._clashing: set[str] = set()
+        self._seen: dict[str, dict[str, int]] = defaultdict(dict)  # by lineage and scope: a bit for each time
+        self._now = 1
 
     def follow(self, module: Module) -> None:
         bodies = {computation: computation.instructions for computation in reversed(module.computations())}
@@ -35,27 +36,26 @@ class Lineages:
         for thing in reversed(before):
             if thing not in self.marks:
                 gone[_family(thing), _dims(thing)].append(before[thing])
-        self._adopt(list(bodies), gone)
-        for instrs in bodies.values():
-            self._adopt(instrs, gone)
+        self._now <<= 1
+        self._adopt("", list(bodies), gone)
+        for computation, instrs in bodies.items():
+            self._adopt(self.marks[computation], instrs, gone)
             for fusion in (x for x in instrs if isinstance(x.op, ops.Fusion) and x.op.calls not in before):
                 self._hand_down(fusion)
 
-    def _adopt(self, scope: Sequence[Named], gone: dict[Hashable, list[str]]) -> None:
-        """Give each a lineage that no other in `scope` has."""
-        used = {self.marks[thing] for thing in scope if thing in self.marks}
-        hints = set(map(self._hints.__getitem__, used))
-        for thing in (thing for thing in scope if thing not in self.marks):
+    def _adopt(self, scope: str, members: Sequence[Named], gone: dict[Hashable, list[str]]) -> None:
+        """Give each a lineage that no other member has."""
+        used = {self.marks[thing] for thing in members if thing in self.marks}
+        for thing in (thing for thing in members if thing not in self.marks):
             family, replaced = self._families[_family(thing)], gone.get((_family(thing), _dims(thing)))
             mark = replaced.pop() if replaced else family[0] if len(family) == 1 else ""
             if not mark or mark in used:
                 family.append(mark := f"\udc00{len(self._hints)}\udc00")
                 self._hints[mark] = thing.name
-            if self._hints[mark] in hints:
-                self._clashing.add(mark)
             self.marks[thing] = mark
             used.add(mark)
-            hints.add(self._hints[mark])
+        for mark in used:
+            self._seen[mark][scope] = self._seen[mark].get(scope, 0) | self._now
 
     def _hand_down(self, fusion: Instr) -> None:
         """A fusion's parameters go by the names of its operands, and it shares its own with the op that it is for."""
@@ -68,20 +68,24 @@ class Lineages:
             self.marks.setdefault(heir, self.marks[outer])
 
     def names(self, final: Module | None) -> "Names":
-        """What has a thunk in the `final` module is named as that module prints it."""
-        names: dict[str, str] = {}
+        """Two lineages share a name only if they never meet. The first choice is the name that `final` prints."""
+        wishes = []
         if final:
             scopes = [unique_names(each.instructions) for each in control_flow_computations(final)]
             for printed in unique_names(final.computations()[::-1]), *scopes:
-                for thing, name in printed.items():
-                    names.setdefault(self.marks[thing], name)
-        moved = {name for mark, name in names.items() if mark in self._clashing}
-        taken, numbers = {*names.values(), *self._hints.values()}, itertools.count(1)
+                wishes += [(self.marks[thing], name) for thing, name in printed.items()]
+        wishes += self._hints.items()
+        names: dict[str, str] = {}
+        taken: dict[tuple[str, str], int] = defaultdict(int)
+        for mark, name in wishes:
+            if mark not in names and not any(taken[scope, name] & times for scope, times in self._seen[mark].items()):
+                names[mark] = name
+                for scope, times in self._seen[mark].items():
+                    taken[scope, name] |= times
+        wished, numbers = {name for _, name in wishes}, itertools.count(1)
         for mark, hint in self._hints.items():
             if mark not in names:
-                numbered = (f"{hint}.{number}" for number in numbers)
-                is_free = mark not in self._clashing and hint not in moved
-                names[mark] = hint if is_free else next(name for name in numbered if name not in taken)
+                names[mark] = next(name for number in numbers if (name := f"{hint}.{number}") not in wished)
         return Names(self.marks, names)
 
 

@@ -53,7 +53,7 @@ def _timeline(order: Sequence[Instr], costs: CostModel, graph: Graph) -> dict[st
         waits = start in began and (is_done(instr) or isinstance(instr.op, ops.Collective))
         if clock.now > now:
             label = f"waiting for {graph.names[start]}" if waits else graph.names[instr]
-            compute.append((now, clock.now, graph.number(instr), label, "wait" if waits else None))
+            compute.append((now, clock.now, graph.number(instr), label, "idle" if waits else None))
         if waits:
             end, node = clock.now if arrival is None else arrival, graph.number(start)
             flights.append((began[start], end, node, graph.names[start]))

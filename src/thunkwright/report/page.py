@@ -54,21 +54,22 @@ class Page:
         """`profile` is of the compile that was watched, or else says why there is none."""
         assert self.module and self._emitted
         module, (program, context) = self.module, self._emitted
-        history = self._histories[module]
+        history, target = self._histories[module], context.target
         history.look(module)
         names = history.lineages.names(module)
         graph = Graph(module, history, names)
-        data = {
+        seconds = {} if isinstance(profile, str) else {time.thunk: time.work.seconds for time in profile.thunks}
+        data: dict[str, Any] = {
             "passes": history.describe(names),
             "memory": memory.describe(program, graph),
             "overlap": overlap.describe(module, history.orders_before_scheduling, context.options, graph),
-            **kernels.describe(program, context.target, graph),
+            **kernels.describe(program, target, graph, seconds),
             **({"unmeasured": profile} if isinstance(profile, str) else {"profile": times.describe(profile, graph)}),
         }
-        launched = sum(bool(kernel["nodes"]) for kernel in data["kernels"])  # type: ignore[attr-defined]
+        launched = sum(bool(kernel["nodes"]) for kernel in data["kernels"])
         facts = [
             f"{_counted(history.versions[0].instructions, 'instruction')} to {_counted(launched, 'kernel')}",
-            f"{context.target.cpu}, {_counted(context.target.threads, 'thread')}",
+            target.cpu if target.is_gpu else f"{target.cpu}, {_counted(target.threads, 'thread')}",
             f"thunkwright {thunkwright.__version__}",
         ]
         return _filled({"name": module.name, "facts": facts, **data, **graph.describe()})

@@ -1,7 +1,7 @@
 """A profile, as the page's tables and its timeline."""
 
+import bisect
 import itertools
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -31,6 +31,7 @@ def describe(profile: Profile, graph: Graph) -> dict[str, Any]:
     return {
         "calls": profile.calls,
         "seconds": profile.seconds,
+        "runs": sum(time.runs for time in profile.thunks),
         "ceilings": profile.ceilings._asdict(),
         "total": row(Work.total(time.work for time in profile.thunks)),
         "thunks": sorted(thunks, key=lambda each: -each["seconds"]),
@@ -48,32 +49,38 @@ def _figures(work: Work, ceilings: Ceilings) -> dict[str, float]:
 
 
 def _timeline(events: list[Event], graph: Graph) -> dict[str, Any]:
-    """The first call: a lane for each device's thunks, and under those a lane for each thread's tasks."""
-    end = _end_of_first_call(events)
-    within = [event for event in events if event.thunk and event.start < end]
+    """One call: a lane for each device's thunks, and under those a lane for each thread's tasks."""
+    calls = _calls(events)
+    shown = [event for event in (_typical(calls) if calls else events) if event.thunk]
     lanes: dict[tuple[bool, str], list[Any]] = defaultdict(list)
-    for thunk, lane, start, stop, is_task in within[:_MOST_EVENTS]:
+    for thunk, lane, start, end, is_task in shown[:_MOST_EVENTS]:
         assert thunk
-        times = (start - events[0].start) * 1e-9, (stop - events[0].start) * 1e-9
+        times = (start - shown[0].start) * 1e-9, (end - shown[0].start) * 1e-9
         kind = "move" if isinstance(thunk, Copy) else None
         lanes[is_task, lane].append((*times, graph.number(thunk.instr), graph.title(thunk), kind))
     return {
-        "lanes": [
-            {"name": f"{name}, tasks" if is_task else name, "spans": lanes[is_task, name]}
-            for is_task, name in sorted(lanes)
-        ],
-        "isCut": len(within) > _MOST_EVENTS or end == math.inf,
+        "lanes": [{"name": name + ", tasks" * tasks, "spans": lanes[tasks, name]} for tasks, name in sorted(lanes)],
+        "isCut": len(shown) > _MOST_EVENTS or not calls,
     }
 
 
-def _end_of_first_call(events: list[Event]) -> float:
-    """A call is recorded in parts, with a call to Python between each two. It is infinite if the record is full."""
+def _calls(events: list[Event]) -> list[list[Event]]:
+    """The events of each call that was recorded to its end. A call is in parts, with Python between each two."""
     parts: dict[str, list[Event]] = defaultdict(list)
     for event in events:
         if event.thunk is None or isinstance(event.thunk, HostCall):
             parts[event.lane].append(event)
     ends = [
-        next(a.end for a, b in itertools.zip_longest(lane, lane[1:]) if b is None or not (a.thunk or b.thunk))
+        [a.end for a, b in itertools.zip_longest(lane, lane[1:]) if b is None or not (a.thunk or b.thunk)]
         for lane in parts.values()
     ]
-    return max(ends, default=math.inf)
+    cuts = [bisect.bisect_left(events, max(each), key=lambda event: event.start) for each in zip(*ends, strict=False)]
+    return [events[first:last] for first, last in itertools.pairwise([0, *cuts]) if first < last]
+
+
+def _typical(calls: list[list[Event]]) -> list[Event]:
+    """Short thunks are timed only now and then, so this is the median of the calls in which most of them were."""
+    counts = [sum(not event.is_task for event in call) for call in calls]
+    least = 0.9 * max(counts)
+    fullest = [call for call, count in zip(calls, counts, strict=True) if count >= least]
+    return sorted(fullest, key=lambda call: call[0].end - call[0].start)[(len(fullest) - 1) // 2]

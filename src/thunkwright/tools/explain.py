@@ -1,11 +1,12 @@
 """One HTML page that explains a program: its profile, graph, passes, memory, overlap and kernels."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunkwright import compiler
-from thunkwright.compiler.profiling import profile_calls
+from thunkwright.compiler.profiling import is_one_rank, profile_calls
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.options import Options
@@ -27,15 +28,17 @@ def explain(
 ) -> None:
     """Write the page to `path`. With `arguments`, the program is run for about `seconds`, and the page has its profile.
 
-    A program for several devices takes a list with one tuple of arguments for each.
+    Every device is given the same `arguments`. `options` are those of `thunkwright.compile`.
     """
-
-    def call(executable: Executable) -> object:
-        assert arguments is not None
-        return executable.run_replicated(arguments) if executable.devices > 1 else executable(*arguments)
-
+    call = None if arguments is None else functools.partial(call_on_every_device, arguments)
     with replacing(os.fspath(path), keep="") as file:
-        file.write(page_of(program, None if arguments is None else call, seconds, options).encode())
+        file.write(page_of(program, call, seconds, options).encode())
+
+
+def call_on_every_device(arguments: Sequence[Any], executable: Executable) -> object:
+    if executable.devices == 1 or is_one_rank(executable):
+        return executable(*arguments)
+    return executable.run_replicated([tuple(arguments)] * executable.devices)
 
 
 def page_of(

@@ -30,7 +30,7 @@ for (const fused of [false, true]) {
 
 // Strings only ever become text nodes or plain attributes, so nothing in the data is read as markup.
 function filled(element, classes, children) {
-  element.classList.add(...classes.filter(Boolean));
+  for (const name of classes) if (name) element.classList.add(name);
   for (const child of children.flat(Infinity)) {
     if (child instanceof Node || typeof child === "string") element.append(child);
     else if (child) {
@@ -90,7 +90,8 @@ const swatch = (kind) => h(`span.swatch.${kind}`);
 const bar = (part, kind = "accent") => h(".bar", h(`.${kind}`, { style: { width: `${Math.min(100, 100 * part)}%` } }));
 const tile = (label, value, note) => h(".tile", h(".label", label), h(".value", value), h(".note", note));
 const section = (title, note, ...body) => h("section", h("h2", title, h("span.note", note)), body);
-const sourceText = (source) => [h("span.place", { title: source.file }, source.place), " ", h("code", source.code)];
+const sourceText = (source) =>
+  source ? [h("span.place", { title: source.file }, source.place), h("code", source.code)] : h("span.note", "no source line");
 
 const KINDS = {
   matmul: "matmul",
@@ -100,6 +101,7 @@ const KINDS = {
   library: "other kernel",
   communication: "communication",
   control: "control flow",
+  idle: "waiting",
 };
 const legend = (kinds) => h(".legend", Object.keys(KINDS).map((kind) => kinds.has(kind) && h("span", swatch(kind), KINDS[kind])));
 

@@ -1,7 +1,7 @@
 // The graph of one computation. A fusion opens in place. Of a large graph, only the part round one node is drawn.
 
 const [MOST_DRAWN, MOST_NEAR, BUSIEST] = [200, 80, 12];
-const [HEAD, PADDING, LETTER] = [42, 14, 6.7];
+const [PADDING, LETTER] = [14, 6.7];
 
 /** The nodes nearest to `centre`, in the scope's order. What many read, such as a mask, does not make them near. */
 function neighbourhood(scope, centre) {
@@ -39,12 +39,14 @@ function boxOf(node, opened, centre) {
   const share = node.work && data.profile.busy ? asPercent(node.work.seconds / data.profile.busy) : "";
   const title = clipped(node.scope.fused && node.kind !== "input" ? node.label : node.name, 28);
   const detail = clipped(isSmall ? node.shape : `${node.label} · ${node.shape}`, 40);
-  const w = Math.max(LETTER * (title.length + share.length) + (node.calls.length ? 52 : 24) + (share ? 8 : 0), 5.9 * detail.length + 22);
-  const box = { node, title, detail, share, w, h: isSmall ? 34 : HEAD };
+  const line = isSmall || !node.source ? "" : clipped(node.source.code || node.source.place, 36);
+  const titleWidth = LETTER * (title.length + share.length) + (node.calls.length ? 28 : 0) + (share ? 8 : 0);
+  const [w, head] = [22 + Math.max(titleWidth, 5.9 * detail.length, 6.1 * line.length), isSmall ? 34 : line ? 56 : 42];
+  const box = { node, title, detail, line, share, isSmall, w, h: head, head };
   if (opened.has(node)) {
     const [body] = node.calls;
     box.inner = subgraph(neighbourhood(body, centre.scope === body ? centre : body.nodes.at(-1)), opened, centre);
-    Object.assign(box, { w: Math.max(w, box.inner.w + 2 * PADDING), h: HEAD + box.inner.h + 2 * PADDING });
+    Object.assign(box, { w: Math.max(w, box.inner.w + 2 * PADDING), h: head + box.inner.h + 2 * PADDING });
   }
   return box;
 }
@@ -63,22 +65,23 @@ views.set("Graph", (element) => {
   const pane = h(".graph", { tabindex: 0, onpointerdown, onpointermove, onwheel }, picture);
 
   function drawBox(box) {
-    const { node, w, h: height, inner } = box;
+    const { node, w, h: height, head, inner, isSmall } = box;
     const toggle = (event) => (event.stopPropagation(), open(node));
     const isFusion = node.calls[0]?.fused;
     const shape = svg(`g.node.${node.kind}.${inner ? "opened" : ""}`,
       { transform: `translate(${box.x - w / 2},${box.y - height / 2})`, onclick: (event) => (event.stopPropagation(), pick(node)), ondblclick: toggle },
       svg("title", [node.name, node.shape, node.source?.code].filter(Boolean).join("\n")),
       svg("rect.frame", { width: w, height, rx: 7 }),
-      box.share && svg("rect.heat", { x: 5, y: HEAD - 4, width: ((w - 10) * node.work.seconds) / data.profile.slowest, height: 3, rx: 1.5 }),
-      svg("text.title", { x: 11, y: height < HEAD ? 14 : 17 }, box.title),
-      svg("text.detail", { x: 11, y: height < HEAD ? 27 : 32 }, box.detail),
+      box.share && svg("rect.heat", { x: 5, y: head - 5, width: ((w - 10) * node.work.seconds) / data.profile.slowest, height: 3, rx: 1.5 }),
+      svg("text.title", { x: 11, y: isSmall ? 14 : 17 }, box.title),
+      svg("text.detail", { x: 11, y: isSmall ? 27 : 32 }, box.detail),
+      svg("text.line", { x: 11, y: 46 }, box.line),
       box.share && svg("text.share", { x: w - (node.calls.length ? 28 : 9), y: 17 }, box.share),
       node.calls.length > 0 &&
         svg("g.toggle", { transform: `translate(${w - 15},13)`, onclick: toggle, ondblclick: (event) => event.stopPropagation() },
           svg("circle", { r: 8 }), svg("text", { y: 4 }, isFusion ? (inner ? "−" : "+") : "›")),
       box.unseen > 0 && svg("text.unseen", { x: w, y: height + 11 }, `${box.unseen} more`),
-      inner && drawGraph(inner, (w - inner.w) / 2, HEAD + PADDING));
+      inner && drawGraph(inner, (w - inner.w) / 2, head + PADDING));
     shapes.set(node, shape);
     return shape;
   }

@@ -22,8 +22,7 @@ function assemblyRows(kernel) {
 }
 
 views.set("Kernels", (element) => {
-  const secondsOf = (kernel) => sum(kernel.nodes, (node) => (node.work?.seconds ?? 0) / node.kernels.length);
-  const kernels = data.kernels.toSorted((a, b) => secondsOf(b) - secondsOf(a));
+  const kernels = data.kernels.toSorted((a, b) => b.seconds - a.seconds);
   if (!kernels.length) {
     refill(element, h(".page", h(".card.empty", h("p", "The program has no kernels."))));
     return;
@@ -34,7 +33,7 @@ views.set("Kernels", (element) => {
     const [first] = kernel.nodes;
     const users = first ? `${first.name}${kernel.nodes.length > 1 ? ` and ${kernel.nodes.length - 1} more` : ""}` : kernel.name;
     return [kernel, h("button", { onclick: () => (show(kernel), selection.node && first && select(first)) },
-      h(".ends", h("span", swatch(first?.kind ?? "input"), users), secondsOf(kernel) > 0 && h("span.note", asTime(secondsOf(kernel)))),
+      h(".ends", h("span", swatch(first?.kind ?? "input"), users), kernel.seconds > 0 && h("span.note", asTime(kernel.seconds))),
       h(".note", first ? `${first.label} · ${first.shape}` : "a routine that kernels call"))];
   }));
 
@@ -52,5 +51,5 @@ views.set("Kernels", (element) => {
 
   refill(element, h(".split", h(".index", [...items.values()]), h(".code", heading, text)));
   show(kernels[0]);
-  return { reveal: (node) => outer(node).kernels && show(outer(node).kernels[0]) };
+  return { reveal: (node) => outer(node).kernels && show(kernels.find((kernel) => kernel.nodes.includes(outer(node)))) };
 });

@@ -2,6 +2,7 @@
 
 const ROW_HEIGHT = 18;
 const wordsOf = (text) => text.split(/([\w.\-]+)/); // the odd parts are words
+const isUsed = (word, parts) => parts.some((part, n) => part === word && !parts[n + 1].startsWith("("));
 
 /**
  * Each row is {text, kind, other}; words that the text `other` lacks are stressed.
@@ -23,7 +24,7 @@ function listing(clicked) {
     return parts.map((part, n) => {
       if (n % 2 === 0) return part;
       const role = n === defines ? "defined" : n === opcode ? "opcode" : "";
-      return h(`span.${role}.${part === lit ? "lit" : ""}.${known && !known.has(part) ? "differs" : ""}`, part);
+      return h(`span.${role}.${part === lit && n !== opcode ? "lit" : ""}.${known && !known.has(part) ? "differs" : ""}`, part);
     });
   }
 
@@ -47,7 +48,7 @@ function listing(clicked) {
     },
     /** Light a word wherever it stands. With `seek`, go to where it is defined or first used. Says whether it is there. */
     light(word, seek) {
-      const has = (row) => row.kind !== "gap" && row.text.includes(word) && wordsOf(row.text).includes(word);
+      const has = (row) => row.kind !== "gap" && row.text.includes(word) && isUsed(word, wordsOf(row.text));
       const defined = word ? rows.findIndex((row) => row.text.includes(` ${word} = `)) : -1;
       const found = defined < 0 && word ? rows.findIndex(has) : defined;
       lit = word;

@@ -43,7 +43,7 @@ function searchBox() {
     const go = (node) => (input.blur(), select(node, tabs.get(shownView).view.reveal ? shownView : "Graph"));
     refill(found,
       matches.slice(0, MOST_FOUND).map((node) =>
-        h("button", { onclick: () => go(node) }, swatch(node.kind), h("code", node.name), " ", h("span.note", `${node.label} · ${node.shape}`))),
+        h("button", { onclick: () => go(node) }, swatch(node.kind), h("code", node.name), h("span.note", `${node.label} · ${node.shape}`))),
       h(".note", matches.length > MOST_FOUND ? `and ${asCount(matches.length - MOST_FOUND)} more` : matches.length ? "" : "Nothing in the final module matches."));
     found.hidden = !asked;
   }

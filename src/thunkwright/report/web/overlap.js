@@ -12,7 +12,7 @@ views.set("Overlap", (element) => {
         tile("Predicted time", asTime(after.seconds), was("seconds")),
         tile("Spent waiting", asTime(after.exposed), was("exposed")),
         collectives.length > 0 && tile("In flight", asTime(flight), `in ${counted(collectives.length, "transfer")}`)),
-      section("As scheduled", `Times come from the scheduler's model, or from latency_profile. Red is waiting. ${CHART_HINT}`, timeline(after.lanes, end)),
+      section("As scheduled", `Times come from the scheduler's model, or from latency_profile. ${CHART_HINT}`, timeline(after.lanes, end)),
       before && section("Before scheduling", "", timeline(before.lanes, end)[0]),
       collectives.length > 0 && section("Transfers", "The longest wait first.",
         table(collectives, [

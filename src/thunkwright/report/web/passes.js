@@ -40,7 +40,7 @@ views.set("Passes", (element) => {
 
   function light(word, from) {
     lit = word;
-    for (const column of columns) column.element.classList.toggle("absent", !column.text.light(lit, column !== from) && !!lit);
+    for (const column of columns) column.element.classList.toggle("mentions", column.text.light(lit, column !== from));
   }
 
   function addColumn(title, seconds, notes, rowsFor) {
@@ -59,8 +59,8 @@ views.set("Passes", (element) => {
   }
 
   function addIdle(pass) {
-    if (!strip.lastChild.matches(".idle")) {
-      const idle = h(".column.idle.folded", h("button.heading", { onclick: () => idle.classList.toggle("folded") }), h("ul"));
+    if (!strip.lastChild.matches(".unchanged")) {
+      const idle = h(".column.unchanged.folded", h("button.heading", { onclick: () => idle.classList.toggle("folded") }), h("ul"));
       strip.append(Object.assign(idle, { seconds: 0 }));
     }
     const idle = strip.lastChild;
@@ -120,5 +120,10 @@ views.set("Passes", (element) => {
     h(".times", times.slice(1)),
     strip);
   show();
-  return { reveal: (node) => light(node.name) };
+  function reveal(node) {
+    if (lit === node.name) return;
+    light(node.name);
+    strip.querySelector(".mentions")?.scrollIntoView({ inline: "center", block: "nearest" });
+  }
+  return { reveal };
 });

@@ -9,7 +9,12 @@ if (data.profile) {
     row.node = nodes[row.node];
     if (row.node && !row.isCopy) row.node.work = row;
   }
-  data.profile.slowest = largest(thunks, (row) => row.seconds);
+  // Callers come before the computations that they run, so this reaches inner loops first.
+  for (const node of nodes.toReversed()) {
+    const inside = node.calls.flatMap((scope) => (scope.fused ? [] : scope.nodes));
+    if (inside.some((each) => each.work)) node.work ??= { seconds: sum(inside, (each) => each.work?.seconds ?? 0), runs: 1 };
+  }
+  data.profile.slowest = largest(nodes, (node) => node.work?.seconds ?? 0);
 }
 
 views.set("Profile", (element) => {
@@ -23,25 +28,24 @@ views.set("Profile", (element) => {
   const workColumns = (rows) => [
     ["Time", (row) => asTime(row.seconds), "number"],
     ["Share", (row) => asPercent(row.seconds / profile.busy || 0), "number"],
-    ["", (row) => bar(row.seconds / rows[0].seconds, row.node?.kind), "barred"],
+    ["", (row) => bar(row.seconds / rows[0].seconds, rows === thunks ? row.node?.kind : undefined), "barred"],
     ["GFLOP/s", rate("flops", "ofFlops"), "number"],
     ["GB/s", rate("bytes", "ofBytes"), "number"],
   ];
   const { total, lines, thunks, ops, lanes } = profile;
   for (const row of lines) row.node = nodes[row.node];
-  const sourceCell = (source) => (source ? sourceText(source) : h("span.note", "no source line"));
   refill(element, h(".page",
     h(".tiles",
       tile("One call", asTime(profile.seconds), `the mean of ${counted(profile.calls, "call")}`),
       tile("Arithmetic", `${asRate(total.flops, profile.seconds)} GFLOP/s`, `the machine's ceiling is ${asRate(profile.ceilings.flops, 1)}, in f32`),
       tile("Memory traffic", `${asRate(total.bytes, profile.seconds)} GB/s`, `main memory's ceiling is ${asRate(profile.ceilings.bytes, 1)}`),
-      tile("Thunks", asCount(Math.round(sum(thunks, (row) => row.runs))), "run in one call")),
+      tile("Thunks", asCount(Math.round(profile.runs)), "run in one call")),
     section("By source line", "A kernel's time is measured, and divided among its ops by their estimated costs. Grey figures are shares of the ceilings.",
-      table(lines, [["Line", (row) => sourceCell(data.sources[row.source]), "wide"], ...workColumns(lines)], (row) => row.node, 8)),
+      table(lines, [["Line", (row) => sourceText(data.sources[row.source]), "wide"], ...workColumns(lines)], (row) => row.node, 8)),
     lanes.length > 0 && section(profile.isCut ? "The start of one call" : "One call", CHART_HINT, timeline(lanes)),
     section("By kernel", "",
       table(thunks, [
-        ["Instruction", (row) => [swatch(row.isCopy ? "move" : (row.node?.kind ?? "move")), h("code", row.name), " ", h("span.note", row.node && `${row.node.label} · ${row.node.shape}`)], "wide"],
+        ["Instruction", (row) => [swatch(row.isCopy ? "move" : (row.node?.kind ?? "move")), h("code", row.name), h("span.note", row.node && `${row.node.label} · ${row.node.shape}`)], "wide"],
         ["Runs", (row) => asCount(Math.round(row.runs)), "number"],
         ...workColumns(thunks),
       ], (row) => row.node)),

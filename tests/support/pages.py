@@ -1,0 +1,84 @@
+"""Reads the data back out of a page, and checks what must hold of every one."""
+
+import itertools
+import json
+import re
+
+import thunkwright as tw
+from thunkwright.fusion import reasons
+from thunkwright.tools.explain import page_of
+
+HOSTILE = "</script></title><!--<img src=x onerror=alert(1)>$style &amp; \u2028 \xe9"
+
+
+def hostile_module():
+    """It has markup wherever an input can put text, and something for every view."""
+    module = tw.parse(f"""HloModule m, replica_count=2
+    ENTRY main {{
+      x = f32[64,64] parameter(0)
+      y = f32[64,64] tanh(x), metadata={{op_name="{HOSTILE}" source_file="{HOSTILE}" source_line=1}}
+      z = f32[128,64] all-gather(y), dimensions={{0}}, replica_groups={{}}, frontend_attributes={{a="{HOSTILE}"}}
+      ROOT w = f32[128,64] sine(z)
+    }}""")
+    module.name = module.entry.name = module.entry.root.name = module.entry.parameters[0].name = HOSTILE
+    return module
+
+
+def data_of(html):
+    [text] = re.findall(r'<script type="application/json" id="data">(.*?)</script>', html, re.DOTALL)
+    return json.loads(text)
+
+
+def explained(program, call=None, **options):
+    return data_of(page_of(program, call, 0, options))
+
+
+def texts(data):
+    """Each pass, with the lines that it left."""
+    lines = []
+    for each in data["passes"]:
+        after, place = [], 0
+        for keep, drop, add in each["edits"]:
+            after += lines[place : place + keep] + add
+            place += keep + drop
+        lines = after + lines[place:]
+        yield each, lines
+
+
+def edges(data):
+    """By the names of the writer and the reader, outside fusions."""
+    nodes = data["nodes"]
+    readers = [nodes[number] for scope in data["scopes"] if "role" in scope for number in scope["nodes"]]
+    return {(nodes[edge["from"]]["name"], x["name"]): edge for x in readers for edge in x.get("inputs", [])}
+
+
+def check(data):
+    for each, lines in texts(data):
+        assert sum(line.startswith("  ") for line in lines) == each["instructions"]
+        defined = set()
+        for line in lines:
+            assert "\udc00" not in line
+            if not line.startswith("  "):
+                defined.clear()
+            else:
+                name = line.split(" = ")[0].split()[-1]
+                assert name not in defined, f"{name} is defined twice after {each['name']}"
+                defined.add(name)
+
+    final, nodes = {line.strip().removeprefix("ROOT ") for line in lines}, data["nodes"]
+    assert all(node["text"] in final for node in nodes if len(node["text"]) < 2000)
+    unrolled = any(each["name"] == "alternate_loop_buffers" and each["edits"] for each in data["passes"])
+    for scope in data["scopes"]:
+        for number in scope["nodes"]:
+            for edge in nodes[number].get("inputs", []):
+                assert edge["from"] < number and edge["from"] in scope["nodes"]
+                if "plan" in nodes[number] and "plan" in nodes[edge["from"]]:
+                    assert unrolled or reasons.JOINED_LATER not in edge["why"][0], nodes[number]["name"]
+
+    memory = data["memory"]
+    for now, step in enumerate(memory["steps"]):
+        live = sorted((x["offset"], x["size"]) for x in memory["buffers"] if x["first"] <= now <= x["last"])
+        assert step["live"] == sum(size for _, size in live) <= memory["steps"][memory["peak"]]["live"]
+        for (offset, size), (following, _) in itertools.pairwise([*live, (memory["totals"]["temp"], 0)]):
+            assert offset + size <= following
+    assert all(kernel["assembly"] for kernel in data["kernels"])
