@@ -10,6 +10,7 @@ import pytest
 
 import thunkwright as tw
 from thunkwright.ir import ops, verify
+from thunkwright.text.sources import op_name
 
 SAMPLES = (Path(__file__).parent / "samples.mlir").read_text().split("\n// -----\n")
 
@@ -88,6 +89,11 @@ def test_a_repeated_value_is_stored_once():
 def test_an_elided_resource_is_an_elided_constant():
     entry = entry_with("%0 = stablehlo.constant dense_resource<__elided__> : tensor<4xf32>")
     assert isinstance(entry.instructions[0].op, ops.ElidedConstant)
+
+
+def test_an_argument_keeps_its_name():
+    text = """func.func @main(%arg0: tensor<f32> loc("p['w']")) -> tensor<f32> { return %arg0 : tensor<f32> }"""
+    assert op_name(tw.parse(text).entry.root) == "p['w']"
 
 
 def test_locations_become_metadata():

@@ -224,6 +224,9 @@ class Lowering:
     def function(self, function: Function) -> None:
         body = Body(self, function.name)
         parameters = body.parameters(function.body.arguments)
+        for parameter, value in zip(parameters, function.body.arguments, strict=True):
+            if value.origin:
+                parameter.attributes = self.metadata(value.origin)
         for parameter, annotations in zip(
             parameters, function.attributes.listed("arg_attrs", Attributes), strict=False
         ):

@@ -102,7 +102,7 @@ class OperationParser(AttributeParser):
 
     def _argument(self) -> Value:
         value = self._typed_name()
-        self.origin()
+        value.origin = self.origin()
         return value
 
     def _define(self, name: str, values: Sequence[Value], location: Location) -> None:

@@ -99,7 +99,7 @@ class Parser(OperationParser):
         def argument() -> Value:
             value = self._typed_name() if self.at("%") else Value(self.type(), 1)
             annotations("arg_attrs")
-            self.origin()
+            value.origin = self.origin()
             return value
 
         def result() -> Shape:

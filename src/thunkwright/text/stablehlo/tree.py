@@ -104,6 +104,7 @@ class Value:
     depth: int  # how many regions enclose its definition
     definition: "Operation | None" = None  # None for a region's argument
     name: str = ""
+    origin: Origin | str | None = None  # of an argument, which is where JAX writes its name
 
 
 @dataclass(eq=False, slots=True)
