@@ -217,6 +217,7 @@ def test_names_stay_text():
         ),
         ("token[] outfeed(x, token[] after-all()), outfeed_shape=f32[8,8]", {}, r"outfeed \(in y\) needs Python"),
         ("f32[<=8,8] set-dimension-size(x, s32[] constant(2)), dimensions={0}", {}, "arrays of fixed size"),
+        ('f32[8,8] custom-call(x), custom_call_target="xla_ffi_python_cpu_callback"', {}, "needs Python"),
         ("f32[8,8] negate(x)", {"devices": 2}, "for 2 devices"),
         ("f32[8,8] negate(x)", {"donate": [0]}, "cannot have donate"),
     ],

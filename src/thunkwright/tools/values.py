@@ -15,7 +15,7 @@ import numpy as np
 
 from thunkwright.errors import ArgumentError, Error
 from thunkwright.ir import Module, Shape, dtypes
-from thunkwright.runtime.arguments import Array, dims_of, nest
+from thunkwright.runtime.arguments import Array, dims_of, is_numpy_type, nest, storable
 
 _TOLERANCES = {dtypes.F64: 1e-9, dtypes.F32: 1e-3}  # narrower floats get four of their own steps
 _drafts = itertools.count()
@@ -79,12 +79,8 @@ def _in_order(stored: list[tuple[str, Array]], names: list[str]) -> list[tuple[s
 def _retyped(array: Array, shape: Shape) -> Array:
     """NumPy's files hold the types of `ml_dtypes` as raw bytes."""
     expected = shape.dtype.numpy
-    is_raw = array.dtype.kind == "V" and array.dtype.itemsize == expected.itemsize and not _is_numpy_type(expected)
+    is_raw = array.dtype.kind == "V" and array.dtype.itemsize == expected.itemsize and not is_numpy_type(expected)
     return array.view(expected) if is_raw else array
-
-
-def _is_numpy_type(dtype: np.dtype[Any]) -> bool:
-    return issubclass(dtype.type, np.number | np.bool_)
 
 
 def flatten(value: Any) -> list[Array]:
@@ -131,7 +127,7 @@ def _agrees(got: Array, wanted: Array, tolerance: float | None) -> Array:
 
 
 def save(file: IO[bytes], results: Sequence[Array]) -> None:
-    np.savez(file, *(x if _is_numpy_type(x.dtype) else x.view(f"V{x.itemsize}") for x in results))
+    np.savez(file, *map(storable, results))
 
 
 @contextlib.contextmanager

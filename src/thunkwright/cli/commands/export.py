@@ -12,7 +12,10 @@ from thunkwright.cli.job import Job
 @click.option("-o", "--output", metavar="libNAME.so", required=True, help="The library, or NAME.o for an object file.")
 @click.option("--cpu", metavar="NAME", help="The oldest CPU that has to run it, such as x86-64-v3. [default: this one]")
 def export(job: Job, output: str, cpu: str | None) -> None:
-    """Compile FILE to a shared library and a C header, NAME.h, that run it with no Python."""
+    """Compile FILE to a shared library and a C header.
+
+    The header is NAME.h, and declares NAME_run, which needs no Python.
+    """
     from thunkwright.tools.export import export  # only this command pays for the import
 
     library, header = export(job.module, output, **job.options | ({"cpu": cpu} if cpu else {}))

@@ -31,7 +31,10 @@ _MOST_LINES_SHOWN = 60
 @seed_flag
 @backend_flag
 def reduce(job: Job, output: str, inputs: list[str], seed: int, **check: Any) -> None:
-    """Shrink FILE while it still gives a wrong result, an error, a crash or a hang, and name the pass at fault."""
+    """Shrink a failing FILE, and name the pass at fault.
+
+    A failure is a wrong result, an error, a crash or a hang. Ctrl-C keeps the best so far.
+    """
     from thunkwright.tools.reduce import reduce  # only this command pays for the import
 
     saved = Path(os.path.splitext(output)[0] + ".npz")

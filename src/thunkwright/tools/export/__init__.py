@@ -14,14 +14,11 @@ from typing import Any
 from thunkwright.compiler import stages
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request
-from thunkwright.errors import Error, OptionError, UnsupportedError
-from thunkwright.expand.dynamic import is_dynamic
-from thunkwright.expand.shards import mesh_size
+from thunkwright.errors import Error, OptionError
 from thunkwright.ir import Module
-from thunkwright.ir.groups import DeviceGrid
 from thunkwright.options import Options
 from thunkwright.target import Target, find_target
-from thunkwright.tools.export import header
+from thunkwright.tools.export import header, refusals
 from thunkwright.tools.export.library import build_object
 from thunkwright.tools.values import replacing
 
@@ -51,7 +48,7 @@ def export(program: Module | str, path: str | os.PathLike[str], **options: Any) 
     library = library if linker else library.with_suffix(".o")
 
     module = Request(program, chosen).verified_module()
-    _require_fixed_interface(module, chosen)
+    refusals.check_module(module, chosen)
     interface = header.Interface.of(module)
     with replacing(str(header_path)) as header_file, replacing(str(library)) as library_file, Progress() as progress:
         lowered = stages.lower(module, chosen, target, progress)
@@ -72,18 +69,6 @@ def _settled(options: Options) -> Options:
 def _identifier(name: str) -> str:
     word = re.sub(r"[^A-Za-z0-9_]", "_", name)
     return word if word[0].isalpha() else f"lib{word}"
-
-
-def _require_fixed_interface(module: Module, options: Options) -> None:
-    if (count := max(DeviceGrid.of(module.attributes).devices, mesh_size(module), options.devices or 1)) > 1:
-        raise UnsupportedError(f"the program is for {count} devices, and an exported library runs on one")
-    for instr in (*module.entry.parameters, module.entry.root):
-        if is_dynamic(instr.shape):
-            raise UnsupportedError(
-                f"{instr.name} is {instr.shape}, and an exported library takes and gives arrays of fixed size",
-                location=instr.location,
-                remedy="pad the array to its bound, and pass its size as another parameter",
-            )
 
 
 def _linker(target: Target) -> list[str]:

@@ -81,7 +81,7 @@ enum {{ {", ".join(f"{macro}_{status.name} = {status.value}" for status in Statu
  * Compiled for {target.cpu} ({target.architecture}). Threads: up to {target.threads}. \
 Scratch for each call: {scratch_bytes} bytes.
  */
-int {prefix}_run(const void *const arguments[], void *const results[]);
+int {prefix}_run(const void *const *arguments, void *const *results);
 
 #ifdef __cplusplus
 }}

@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from thunkwright.codegen.function import Function, module_text
 from thunkwright.codegen.values import ADDRESS, Value, intrinsic
 from thunkwright.errors import UnsupportedError
-from thunkwright.ir import Module, ops
+from thunkwright.ir import Module
 from thunkwright.ir.dtypes import S32, S64
-from thunkwright.native import jit, symbols
+from thunkwright.native import jit
 from thunkwright.native.linker import Code
 from thunkwright.options import Options
 from thunkwright.runtime.core import blocks, driver, entry, linux, processor, threads
@@ -23,8 +23,8 @@ from thunkwright.runtime.direct import lay_out_call
 from thunkwright.runtime.image import Image, build_image
 from thunkwright.runtime.linked import lay_out
 from thunkwright.target import Target
-from thunkwright.thunks.tree import HostCall, Launch, Program, Thunk
-from thunkwright.tools.export import features
+from thunkwright.thunks.tree import Program
+from thunkwright.tools.export import features, refusals
 from thunkwright.tools.export.header import Status
 
 _SPARE_BLOCKS = 4  # of scratch, which stay for later calls
@@ -95,7 +95,6 @@ def build_object(module: Module, program: Program, target: Target, options: Opti
         if platform.machine() != "x86_64":  # llvmlite only has the assembler of its own machine
             raise UnsupportedError(f"a library for {target.cpu} can only be exported on an x86-64 machine")
         llvm.initialize_native_asmparser()
-    _refuse_python(module, (thunk for thunk in program.root.walk() if isinstance(thunk, HostCall)))
     kernels: list[Function] = []
 
     def gather(functions: Iterable[Function], *_: object) -> Code:
@@ -103,9 +102,7 @@ def build_object(module: Module, program: Program, target: Target, options: Opti
         return Code([], {})
 
     image = build_image(program, target, build=gather)
-    if _calls_into_python(kernels):
-        launches = (thunk for thunk in program.root.walk() if isinstance(thunk, Launch))
-        _refuse_python(module, (x for x in launches if _calls_into_python([x.kernel.define("probe", target).fn])))
+    refusals.check_thunks(module, program, kernels, target)
 
     front, poll = _entry_point(name, target), _never_stop.routine
     front.use(driver.copy_part.routine)
@@ -119,26 +116,6 @@ def build_object(module: Module, program: Program, target: Target, options: Opti
         return f"define {'internal ' * (found['name'] != name)}{found['signature']} {attributes}"
 
     return jit.compile_object(_DEFINITION.sub(declared, module_text(functions)), target), scratch_bytes
-
-
-def _calls_into_python(functions: Sequence[Function]) -> bool:
-    """Whether they use a symbol that a Python module has to find."""
-    return any(symbols.provider_of(name) for fn, _ in jit.with_routines(functions) for name in fn.globals)
-
-
-def _refuse_python(module: Module, thunks: Iterator[Thunk]) -> None:
-    if (thunk := next(thunks, None)) is None:
-        return
-    instr = next((x for x in module.instructions() if x.name == thunk.annotation), None)
-    if instr is None:
-        raise UnsupportedError("a thunk pass has added a call of Python, so the program cannot be exported")
-    what, remedy = instr.op.opcode, "do that step in the caller, and pass what it needs or gives as an array"
-    if isinstance(instr.op, ops.CustomCall):
-        what += f" {instr.op.custom_call_target.removesuffix('_transposed')!r}"
-    elif isinstance(instr.op, ops.Fusion):
-        what, remedy = "a kernel library's fusion", "leave out the option `libraries`"
-    problem = f"{what} (in {instr.name}) needs Python to run, so the program cannot be exported"
-    raise UnsupportedError(problem, location=instr.location, remedy=remedy)
 
 
 def _data(image: Image, float_mode: int) -> tuple[dict[str, str], int]:
