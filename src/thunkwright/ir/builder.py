@@ -12,7 +12,7 @@ from thunkwright.ir.shapes import Shape
 
 
 class Builder:
-    """New instructions take the location, metadata and scheduling group of `origin`, which they stand in for."""
+    """New instructions take the location, metadata, scheduling group and stream of `origin`, which they stand in for."""
 
     def __init__(self, computation: Computation, origin: Instr | None = None) -> None:
         self.computation = computation
@@ -27,7 +27,8 @@ class Builder:
             instr.location = origin.location
             if "metadata" in origin.attributes:
                 instr.attributes = {"metadata": origin.attributes["metadata"]}
-            if operands and "_scheduling_group_id" in (frontend := origin.attributes.get("frontend_attributes", "")):
+            frontend = origin.attributes.get("frontend_attributes", "")
+            if operands and ("_scheduling_group_id" in frontend or "_xla_stream_annotation" in frontend):
                 instr.attributes = {**instr.attributes, "frontend_attributes": frontend}
         self.added.append(instr)
         return instr
