@@ -1,7 +1,7 @@
 """Compiles a program with the profiler in its driver, and runs it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,13 @@ def profile_calls(
     """`call` runs an executable once."""
     with Measurement(seconds, options) as measurement:
         executable = compiler.compile(program, **options)
-    return measurement.repeat(lambda: call(executable), is_one_rank(executable))
+    return measurement.repeat(lambda: call(executable), _is_one_rank(executable))
+
+
+def call_on_every_device(arguments: Sequence[Any], executable: Executable) -> object:
+    if executable.devices == 1 or _is_one_rank(executable):
+        return executable(*arguments)
+    return executable.run_replicated([arguments] * executable.devices)
 
 
 class Measurement:
@@ -92,7 +98,7 @@ def _require_cpu(options: Options) -> None:
         raise UnsupportedError(f"the {options.backend} backend has no profiler", remedy="use the cpu backend")
 
 
-def is_one_rank(executable: Executable) -> bool:
+def _is_one_rank(executable: Executable) -> bool:
     """Whether this process runs one of several devices, under MPI."""
     from thunkwright.devices import mpi  # which few programs need
 

@@ -1,10 +1,12 @@
 """Profiles as text."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from thunkwright.debugging.profile import Ceilings, Profile, Share, ThunkTime, Work, grouped
 from thunkwright.debugging.wording import printable
 from thunkwright.text.sources import SourceLine
+from thunkwright.thunks.tree import Launch
 
 _WIDEST_CODE = 60
 _OPS_NAMED = 3
@@ -29,7 +31,7 @@ def profile_table(profile: Profile, rows: int) -> str:
     sections = {
         "line": _line_rows(shares),
         "op": profile.by_op.items(),
-        "kernel": [(_kernel_label(thunk), thunk.work) for thunk in profile.thunks],
+        "kernel": _kernel_rows(profile.thunks),
     }
     tables = [_table(title, list(items), profile.seconds, profile.ceilings, rows) for title, items in sections.items()]
     return "\n\n".join([head, *tables, _NOTE])
@@ -44,12 +46,12 @@ def process_summary(profiles: Sequence[Profile], rows: int = _ROWS_IN_A_SUMMARY)
         for thunk in profile.thunks
         for share in thunk.shares
     ]
+    named: dict[str, list[Profile]] = {}  # JAX compiles a function again for each shape
+    for profile in profiles:
+        named.setdefault(profile.module.name, []).append(profile)
     programs = [
-        (
-            f"{profile.module.name}  {profile.calls:,} x {duration(profile.seconds)}",
-            Work.total(thunk.work for thunk in profile.thunks)._replace(seconds=profile.seconds).times(profile.calls),
-        )
-        for profile in profiles
+        (f"{name}  x{sum(profile.calls for profile in group):,}", Work.total(map(_all_calls, group)))
+        for name, group in named.items()
     ]
     head = f"thunkwright: {duration(total)} in compiled code. {_machine(ceilings)}"
     sections = {"line": _line_rows(shares), "program": programs}
@@ -74,13 +76,31 @@ def _line_rows(shares: Sequence[Share]) -> list[tuple[str, Work]]:
         on_line.setdefault(share.source, []).append(share)
     lines = grouped(shares, lambda share: share.source)
     return [
-        (f"{line or 'no line'}  {_cut(line and line.code) or main_ops(on_line[line])}", x) for line, x in lines.items()
+        (f"{_brief(line) or 'no line'}  {_cut(line and line.code) or main_ops(on_line[line])}", x)
+        for line, x in lines.items()
     ]
+
+
+def _all_calls(profile: Profile) -> Work:
+    return Work.total(thunk.work for thunk in profile.thunks)._replace(seconds=profile.seconds).times(profile.calls)
+
+
+def _kernel_rows(thunks: Sequence[ThunkTime]) -> list[tuple[str, Work]]:
+    """The launches of one instruction, such as a partial sum and its join, share a row."""
+    groups: dict[object, list[ThunkTime]] = {}
+    for time in thunks:
+        groups.setdefault(time.thunk.instr if isinstance(time.thunk, Launch) else time.thunk, []).append(time)
+    return [(_kernel_label(group[0]), Work.total(time.work for time in group)) for group in groups.values()]
 
 
 def _kernel_label(time: ThunkTime) -> str:
     runs = "" if time.runs == 1 else f" x{time.runs:,.1f}".removesuffix(".0")
-    return f"{time.thunk.annotation}{runs}  {main_ops(time.shares)}  {time.shares[0].source or ''}".strip()
+    return f"{time.thunk.annotation}{runs}  {main_ops(time.shares)}  {_brief(time.shares[0].source)}".strip()
+
+
+def _brief(line: SourceLine | None) -> str:
+    """A file outside the current folder keeps only the end of its path."""
+    return re.sub(r"^/.+?(?=(/[^/]*){2}$)", "...", str(line or ""))
 
 
 def main_ops(shares: Iterable[Share]) -> str:
@@ -89,9 +109,9 @@ def main_ops(shares: Iterable[Share]) -> str:
 
 
 def _table(title: str, items: Sequence[tuple[str, Work]], whole: float, ceilings: Ceilings, rows: int) -> str:
-    shown = list(items)
+    shown = sorted(items, key=lambda item: -item[1].seconds)
     if len(items) > rows + 1:
-        shown[rows:] = [(f"{len(items) - rows:,} others", Work.total(work for _, work in items[rows:]))]
+        shown[rows:] = [(f"{len(items) - rows:,} others", Work.total(work for _, work in shown[rows:]))]
     lines = [f"{'share':>6}{'time':>10}{'GFLOP/s':>16}{'GB/s':>16}  {title}"]
     for label, work in shown:
         rates = map(_rate, (work.flops, work.bytes), [work.seconds] * 2, work.of_ceilings(ceilings))

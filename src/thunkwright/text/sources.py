@@ -87,12 +87,13 @@ class SourceLines:
         # Some versions of XLA print a parent's number plus one, which makes the first frame its own parent.
         self._parent_excess = _number(self._row("StackFrames", 1).get("parent_frame_id", ""))
         self._known: dict[str, SourceLine | None] = {}
+        self._has_front_end = bool(module.preamble) or any("metadata" in x.attributes for x in module.entry.parameters)
         self._line_ends: dict[Source, list[int]] = {}
 
     def of(self, instr: Instr) -> SourceLine | None:
         """The innermost line outside installed libraries.
 
-        An op with none takes that of the loop or call that it is in, or else its line in the text that was parsed.
+        An op with none takes that of the loop or call that it is in, or else its line in the user's text.
         """
         within: Instr | None = instr
         fallback = None
@@ -103,7 +104,9 @@ class SourceLines:
             if (found := self._known[metadata]) and not is_installed(found.file):
                 return found
             within, fallback = self._callers.get(within.parent), fallback or found
-        return fallback or (instr.location and self._line_in_text(instr.location))
+        location = instr.location
+        is_unseen = location and location.source.name.startswith("<") and self._has_front_end
+        return fallback or (self._line_in_text(location) if location and not is_unseen else None)
 
     def _line_in_text(self, location: Location) -> SourceLine:
         if (ends := self._line_ends.get(source := location.source)) is None:
