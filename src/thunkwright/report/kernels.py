@@ -22,13 +22,14 @@ _NOISE = re.compile(r"^\s*\.(cfi_|p2align|loc\b).*\n", re.MULTILINE)
 class _Listings(NamedTuple):
     symbols: list[str]  # of each kernel
     texts: dict[str, str]  # of each distinct function, and of the routines that those call
-    local_bytes: int
+    local_bytes: int = 0
+    lowering: type[Lowering] = Lowering
 
 
 def describe(program: Program, target: Target, graph: Graph, seconds: Mapping[Thunk, float]) -> dict[str, Any]:
     launches = [thunk for thunk in program.root.walk() if isinstance(thunk, Launch)]
     kernels = list(dict.fromkeys(launch.kernel for launch in launches))
-    listings = (_ptx if target.is_gpu else _assembly)(kernels, target) if kernels else _Listings([], {}, 0)
+    listings = (_ptx if target.is_gpu else _assembly)(kernels, target) if kernels else _Listings([], {})
     symbols = dict(zip(kernels, listings.symbols, strict=True))
     launches_of: dict[str, list[Launch]] = {symbol: [] for symbol in listings.texts}
     for launch in launches:
@@ -36,13 +37,13 @@ def describe(program: Program, target: Target, graph: Graph, seconds: Mapping[Th
 
     def function(symbol: str, own: Sequence[Launch]) -> dict[str, Any]:
         instrs = list(dict.fromkeys(launch.instr for launch in own if launch.instr))
-        has_loops = instrs and has_plan(instrs[0]) and not target.is_gpu
+        has_loops = instrs and has_plan(instrs[0])
         return {
             "name": symbol,
             "nodes": [number for number in map(graph.number, instrs) if number is not None],
             "seconds": sum(seconds.get(launch, 0) for launch in own),
             "assembly": _tidied(listings.texts[symbol]),
-            "loops": "\n\n".join(map(print_grid, Lowering(instrs[0]).grids)) if has_loops else "",
+            "loops": "\n\n".join(map(print_grid, listings.lowering(instrs[0]).grids)) if has_loops else "",
         }
 
     return {
@@ -61,11 +62,13 @@ def _assembly(kernels: Sequence[Kernel], target: Target) -> _Listings:
 
 
 def _ptx(kernels: Sequence[Any], target: Target) -> _Listings:
-    from thunkwright.gpu.kernels import ptx  # a page for the CPU does not pay for the import
+    from thunkwright.gpu.kernels import ptx  # a page for the CPU does not pay for these imports
+    from thunkwright.gpu.kernels.fusions import DeviceLowering
 
     compiled = ptx.compile_kernels(kernels, target)
     symbols = {each.text: f"{each.entry}.{number}" for number, each in enumerate(dict.fromkeys(compiled))}
-    return _Listings([symbols[each.text] for each in compiled], {name: text for text, name in symbols.items()}, 0)
+    texts = {symbol: text for text, symbol in symbols.items()}
+    return _Listings([symbols[each.text] for each in compiled], texts, lowering=DeviceLowering)
 
 
 def _tidied(assembly: str) -> str:

@@ -8,7 +8,9 @@ from thunkwright.cli.job import Job
 
 
 @command("compile")
-@click.option("--emit", type=click.Choice([*compiler.STAGES, "ptx"]), default="hlo", help="[default: hlo]")
+@click.option(
+    "--emit", type=click.Choice([*compiler.STAGES, "ptx"]), default="hlo", help="The stage to print. [default: hlo]"
+)
 @backend_flag
 def compile_(job: Job, emit: str) -> None:
     """Compile FILE and print one stage of the result."""

@@ -23,18 +23,25 @@ from thunkwright.tools import values
 @seed_flag
 @backend_flag
 def explain(job: Job, output: str | None, no_run: bool, seconds: float, inputs: list[str], seed: int) -> None:
-    """Write one HTML page about FILE: its profile, graph, passes, memory and kernels."""
+    """Write one HTML page that explains FILE.
+
+    It shows where the time goes, the graph and why ops were not fused, what each pass changed, who holds memory, how
+    communication overlaps compute, and each kernel's assembly. It needs no network.
+    """
     from thunkwright.tools.explain import page_of  # the other commands do not pay for the import
 
     path = output or f"{'report' if job.file == '-' else Path(job.file).stem}.html"
 
     @functools.cache
     def arguments(executable: tw.Executable) -> dict[int, list[Any]]:
+        nonlocal path
+        path = devices.output_path(executable, path)
         return devices.arguments(devices.serve_host(executable, job.module, seed, True), job.module, inputs, seed)
 
     def call(executable: tw.Executable) -> object:
         return devices.run(executable, arguments(executable))
 
+    page = page_of(job.module, None if no_run else call, seconds, job.options)
     with values.replacing(path, keep=job.file) as file:
-        file.write(page_of(job.module, None if no_run else call, seconds, job.options).encode())
+        file.write(page.encode())
     click.echo(f"wrote {path}")

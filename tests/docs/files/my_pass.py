@@ -1,0 +1,3 @@
+def my_pass(module):
+    print(f"// {len(module.entry)} instructions")
+    return False
