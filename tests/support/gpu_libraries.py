@@ -1,5 +1,6 @@
 """Runs the rewrites for NVIDIA's libraries, then each call from its descriptor and all else on the interpreter."""
 
+import json
 from unittest import mock
 
 import numpy as np
@@ -82,3 +83,12 @@ def program(parameters, *lines):
 
 def module_text(op, shapes):
     return str(Module("test", define("main", shapes, lambda b, *operands: b.add(op, *operands))))
+
+
+def call_of(target, parameters, results, config, attributes=""):
+    """A module that makes a call as a dump does, with scratch space."""
+    operands, names = (", ".join(f"{c}{n}" for n in range(len(x))) for c, x in (("p", parameters), ("r", results)))
+    attributes += f', custom_call_target="{target}", backend_config={json.dumps(config)}'
+    lines = [f"c = ({', '.join(results)}, u8[16]) custom-call({operands}){attributes}"]
+    lines += [f"r{n} = {shape} get-tuple-element(c), index={n}" for n, shape in enumerate(results)]
+    return program(parameters, *lines, f"t = ({', '.join(results)}) tuple({names})")

@@ -1,4 +1,3 @@
-import json
 import random
 
 import jax
@@ -7,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.expansion import run_expanded
-from support.gpu_libraries import TOLERANCES, Rewritten, arguments_for, check, module_text, program, traced
+from support.gpu_libraries import TOLERANCES, Rewritten, arguments_for, call_of, check, module_text, traced
 
 from thunkwright.ir import Shape, dtypes, ops
 from thunkwright.ir.ops import ConvLabels, WindowDim
@@ -86,14 +85,6 @@ def test_which_engines_a_convolution_may_use():
     assert "TENSOR_CORE" not in call(tf32=True).barred
     assert "TENSOR_CORE" in call("highest", tf32=True).barred
     assert "NONDETERMINISTIC" in {*call(deterministic=True).barred} - {*call().barred}
-
-
-def call_of(target, parameters, results, config, attributes=""):
-    operands, names = (", ".join(f"{c}{n}" for n in range(len(x))) for c, x in (("p", parameters), ("r", results)))
-    attributes += f', custom_call_target="{target}", backend_config={json.dumps(config)}'
-    lines = [f"c = ({', '.join(results)}, u8[16]) custom-call({operands}){attributes}"]
-    lines += [f"r{n} = {shape} get-tuple-element(c), index={n}" for n, shape in enumerate(results)]
-    return program(parameters, *lines, f"t = ({', '.join(results)}) tuple({names})")
 
 
 @pytest.mark.parametrize("activation", ["kRelu6", "kElu", "kLeakyRelu"])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.expansion import assert_same, run_expanded, run_unexpanded
-from support.gpu_libraries import TOLERANCES, Rewritten, arguments_for, check, listed, program, traced
+from support.gpu_libraries import TOLERANCES, Rewritten, arguments_for, call_of, check, listed, program, traced
 
 from thunkwright.gpu.libraries import LibraryError
 from thunkwright.ir import ops
@@ -131,19 +131,15 @@ def test_a_matrix_is_added_by_beta():
     assert call.product.beta == 1
 
 
-def call_of(target, parameters, results, **config):
+def matmul_call(target, parameters, results, **config):
     numbers = {"lhs_contracting_dimensions": ["1"], "rhs_contracting_dimensions": ["1"]}
-    config = str({"gemm_backend_config": {"alpha_real": 1, "dot_dimension_numbers": numbers, **config}})
-    operands = ", ".join(f"p{n}" for n in range(len(parameters)))
-    attributes = f'custom_call_target="{target}", backend_config={config.replace(chr(39), chr(34))}'
-    lines = [f"c = ({', '.join(results)}, s8[4194304]) custom-call({operands}), {attributes}"]
-    lines += [f"r{n} = {shape} get-tuple-element(c), index={n}" for n, shape in enumerate(results)]
-    names = ", ".join(f"r{n}" for n in range(len(results)))
-    return program(parameters, *lines, f"t = ({', '.join(results)}) tuple({names})")
+    return call_of(target, parameters, results, {"alpha_real": 1, "dot_dimension_numbers": numbers, **config})
 
 
 def test_relu_keeps_nan_even_in_a_call_from_a_dump():
-    text = call_of("__cublas$lt$matmul", ["f32[16,32]", "f32[24,32]", "f32[24]"], ["f32[16,24]"], epilogue="BIAS_RELU")
+    text = matmul_call(
+        "__cublas$lt$matmul", ["f32[16,32]", "f32[24,32]", "f32[24]"], ["f32[16,24]"], epilogue="BIAS_RELU"
+    )
     x, w, bias = arguments_for(text)
     x[3, 5] = math.nan
     rewritten = check(text, x, w, bias)
@@ -152,18 +148,20 @@ def test_relu_keeps_nan_even_in_a_call_from_a_dump():
 
 
 def test_a_bias_along_the_columns_of_a_column_major_result():
-    check(call_of("__cublas$lt$matmul", ["f32[16,32]", "f32[16,32]", "f32[16]"], ["f32[16,16]{0,1}"], epilogue="BIAS"))
+    check(
+        matmul_call("__cublas$lt$matmul", ["f32[16,32]", "f32[16,32]", "f32[16]"], ["f32[16,16]{0,1}"], epilogue="BIAS")
+    )
 
 
 def test_f8_with_every_scale():
     parameters = ["f8e4m3fn[16,32]", "f8e5m2[48,32]", "bf16[16,48]", "f32[]", "f32[]", "bf16[48]", "f32[]"]
     settings = {"beta": 1, "epilogue": "BIAS", "damax_output": 1}
-    text = call_of("__cublas$lt$matmul$f8", parameters, ["f8e4m3fn[16,48]", "f32[]"], **settings)
+    text = matmul_call("__cublas$lt$matmul$f8", parameters, ["f8e4m3fn[16,48]", "f32[]"], **settings)
     arguments = arguments_for(text)
     arguments[3], arguments[4], arguments[6] = np.float32([2, 0.25, 256])
     rewritten = check(text, *arguments)
     assert rewritten.calls[0].reads == ("C", "B_SCALE", "A_SCALE", "BIAS", "D_SCALE")
-    assert "s8[4194304]" not in str(rewritten.module)
+    assert "u8[16]" not in str(rewritten.module)
     ampere = Rewritten(text, architecture=80)
     assert all("f8" not in str(call) for call in ampere.calls)
     assert_same(ampere(*arguments), run_expanded(text, *arguments), 1e-5)

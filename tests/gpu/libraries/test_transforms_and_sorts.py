@@ -9,7 +9,7 @@ from thunkwright.gpu.libraries import LibraryError
 from thunkwright.ir import Shape, ops
 from thunkwright.ir.dtypes import C64, C128
 
-LONG = 1 << 14
+LONG = 1 << 16
 
 
 def transform(kind, lengths, dtype=C64, batch=(2,)):

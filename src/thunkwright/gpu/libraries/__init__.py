@@ -79,7 +79,8 @@ class Libraries:
         try:
             descriptor = describe(instr, self._settings)
             descriptor.check()
-        except (Unfit, LibraryError, ShapeError, LookupError, ValueError):  # the expansion reports a malformed call
+        except (Unfit, LibraryError, ShapeError, LookupError, TypeError, ValueError):
+            # Its expansion reports a call that is malformed.
             return None
         if descriptor not in self._verdicts:
             self._verdicts[descriptor] = descriptor.library in self._usable and self._is_accepted(descriptor)
@@ -102,7 +103,7 @@ class Libraries:
             @functools.wraps(rule)
             def apply(b: Builder, instr: Instr) -> Instr | None:
                 result = rule(Site(b, self._settings, self.implement), instr)
-                return result and result.instr
+                return result.instr if result else None
 
             return apply
 

@@ -61,10 +61,10 @@ class RadixSort:
     def prepare(self, device: int) -> Prepared:
         with bindings.loading("CUB"):
             api = importlib.import_module("cuda.compute")
+            order = api.SortOrder.DESCENDING if self.descending else api.SortOrder.ASCENDING  # which needs a driver
         # An address of 0 would tell it that there are no values.
         anywhere = self._row([bindings.PLACEHOLDER] * 2, [bindings.PLACEHOLDER] * 2, 0)
         with bindings.calling(self), _lock:
-            order = api.SortOrder.DESCENDING if self.descending else api.SortOrder.ASCENDING
             sorter = api.make_radix_sort(**anywhere, order=order)
             size = int(sorter(temp_storage=None, **anywhere, num_items=self.length))
 

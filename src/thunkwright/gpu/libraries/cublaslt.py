@@ -104,7 +104,7 @@ class Matmul:
         if "GELU" in self.epilogue:
             z = z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2
         if "AMAX_D" in given:
-            scalar.write(given["AMAX_D"], abs(z).max())
+            scalar.write(given["AMAX_D"], np.asarray(abs(z).max()))
         d.write(outputs[0], z * scalar.read(given["D_SCALE"]) if "D_SCALE" in given else z)
 
     def __str__(self) -> str:

@@ -135,6 +135,7 @@ def describe_product(config: Config, lhs: Shape, rhs: Shape, result: Shape, sett
     a = as_matrix(rhs, dot.rhs_batch_dims, dot.rhs_free(rhs.rank), dot.rhs_contracting_dims, "T")
     b = as_matrix(lhs, dot.lhs_batch_dims, dot.lhs_contracting_dims, dot.lhs_free(lhs.rank))
     fits(a and b and accumulator(rhs.dtype).real in _COMPUTE_TYPES)
+    fits(lhs.dtype is not BF16 or settings.architecture >= 80)
     assert a and b
     m, n = a.used[0], b.used[1]
     tf32 = settings.tf32 and lhs.dtype.real is F32 and allows_tf32(config)

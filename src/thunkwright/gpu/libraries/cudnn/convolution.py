@@ -121,7 +121,7 @@ class Convolution:
                 xs[places] += np.einsum("ngo...,goi->ngi...", ys, ws[tap])
             else:
                 ws[tap] = np.einsum("ngip,ngop->goi", *(a.reshape(*a.shape[:3], -1) for a in (xs[places], ys)))
-        inside = (..., *(slice(pad, pad + n) for pad, n in zip(self.padding, self.x.dims[2:], strict=True)))
+        inside: Any = (..., *(slice(pad, pad + n) for pad, n in zip(self.padding, self.x.dims[2:], strict=True)))
         result = getattr(self, roles[2])
         z = self.scale * {"x": xs[inside], "w": ws, "y": ys}[roles[2]].reshape(result.dims)
         if self.side_scale is not None:

@@ -21,7 +21,8 @@ _FIRST_OUTPUT, _FIRST_SCALAR = 100, 200  # the ids of tensors. Those of inputs s
 @functools.cache
 def _session(device: int) -> bindings.Session:
     with bindings.loading("cuDNN"):
-        importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cudnn")  # for the front end to find
+        for name in ("cudart", "cudnn"):  # the front end opens them by their bare names
+            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name)
         api = importlib.import_module("cudnn")
         return bindings.Session(api, api.create_handle(), threading.Lock())
 

@@ -59,7 +59,7 @@ def _is_causal(mask: Term) -> bool:
         copies[step] = alone.add(step.op, map(copies.__getitem__, step.operands), step.shape)
     alone.root = copies[mask.instr]
     seen = np.moveaxis(np.squeeze(interpreter.evaluate(alone, [])), mask.labels.index(_KEY), -1)
-    return bool((seen == np.tri(*seen.shape[-2:], dtype=bool)).all())
+    return bool((seen == np.tri(*seen.shape[-2:], dtype=np.bool_)).all())
 
 
 def _scores(s: Term) -> _Scores | None:

@@ -67,6 +67,8 @@ def _is_in_memory(x: Instr) -> bool:
 
 
 def _may_add(site: Site, call: Instr, is_first_step: bool) -> bool:
+    if call.shape.dtype.is_complex:  # a complex beta of 1 makes a NaN of an infinity
+        return False
     return site.settings.fast_math or (is_first_step and call.shape.dtype.bits >= 32)
 
 
@@ -118,7 +120,8 @@ def _with_activation(call: Instr, name: str) -> dict[str, str] | None:
 def relu(site: Site, instr: Instr) -> Array | None:
     """It commutes with rounding. Whether a library keeps a NaN is for the call's description to say."""
     for call, other in _calls_under(instr, _MATMULS + _CONVOLUTIONS):
-        if not instr.shape.dtype.is_float or uniform(other) != 0:
+        floor = uniform(other)
+        if not instr.shape.dtype.is_float or floor is None or floor != 0 or np.signbit(floor):
             continue
         if target_of(call) in _MATMULS and (changes := _with_activation(call, "RELU")):
             return _amended(site, call, changes)

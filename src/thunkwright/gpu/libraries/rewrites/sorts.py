@@ -10,7 +10,7 @@ from thunkwright.gpu.libraries.base import INT_LIMIT
 from thunkwright.gpu.libraries.rewrites.site import Site
 from thunkwright.ir import Instr, ops
 
-_LEAST_LENGTH = 1 << 14
+_LEAST_LENGTH = 1 << 16  # CUB takes seconds to compile, which a shorter sort does not repay
 
 
 def radix_sort(site: Site, instr: Instr) -> Array | None:
