@@ -1,1 +1,1 @@
-"""A differential fuzzer: `python -m fuzz --help`. docs/testing.md says how it avoids false alarms."""
+"""A differential fuzzer: `python -m fuzz --help`. docs/contributing.md says how it avoids false alarms."""
