@@ -146,6 +146,27 @@ def test_a_thunk_pass_is_named():
     assert (opcodes(result.module), result.culprit) == (["subtract"], "swap_inputs")
 
 
+def test_an_op_keeps_its_source_line_and_gains_none():
+    text = """HloModule m
+FileNames
+1 "model.py"
+FunctionNames
+1 "f"
+FileLocations
+1 {file_name_id=1 function_name_id=1 line=7 end_line=7 column=1 end_column=2}
+StackFrames
+1 {file_location_id=1 parent_frame_id=1}
+ENTRY main {
+  x = f32[] parameter(0), metadata={op_name="x"}
+  y = f32[] parameter(1)
+  ROOT z = f32[] minimum(x, y), metadata={op_name="min" stack_frame_id=1}
+}"""
+    module = reduce(text, "small.hlo", backend="interpreter", passes=[tidy]).module
+    assert not module.preamble
+    found = [x.attributes.get("metadata") for x in module.entry.instructions]
+    assert found == ['{op_name="x"}', None, '{op_name="min" source_file="model.py" source_line=7}']
+
+
 def test_against_xla():
     pytest.importorskip("jax")
     result = reduce(chain(12), "small.hlo", against="xla", passes=[tidy])

@@ -147,6 +147,8 @@ def _fitted(bounds: tuple[int, int, int], size: int, count: int) -> tuple[int, i
 
 def write_out_sources(draft: Draft[Any]) -> None:
     """Give each instruction its line of the user's program, so that the module's tables of stack frames can go."""
+    for instr in draft.module.instructions():
+        instr.location = None  # or a line of the draft's own text would stand in for a missing one
     lines = SourceLines(draft.module)
     for instr, line in [(x, lines.of(x)) for x in draft.module.instructions() if "metadata" in x.attributes]:
         fields = {"op_name": op_name(instr), "source_file": line and line.file, "source_line": line and line.line}
