@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunkwright import compiler
-from thunkwright.compiler.profiling import is_one_rank, profile_calls
+from thunkwright.compiler.profiling import call_on_every_device, profile_calls
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.options import Options
@@ -30,15 +30,9 @@ def explain(
 
     Every device is given the same `arguments`. `options` are those of `thunkwright.compile`.
     """
-    call = None if arguments is None else functools.partial(call_on_every_device, arguments)
+    call = None if arguments is None else functools.partial(call_on_every_device, tuple(arguments))
     with replacing(os.fspath(path), keep="") as file:
         file.write(page_of(program, call, seconds, options).encode())
-
-
-def call_on_every_device(arguments: Sequence[Any], executable: Executable) -> object:
-    if executable.devices == 1 or is_one_rank(executable):
-        return executable(*arguments)
-    return executable.run_replicated([tuple(arguments)] * executable.devices)
 
 
 def page_of(

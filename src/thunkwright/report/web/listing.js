@@ -1,6 +1,6 @@
 // Lines of code. Only those in sight are in the document, so any length scrolls smoothly.
 
-const ROW_HEIGHT = 18;
+const [ROW_HEIGHT, MOST_WORDS] = [18, 400];
 const wordsOf = (text) => text.split(/([\w.\-]+)/); // the odd parts are words
 const isUsed = (word, parts) => parts.some((part, n) => part === word && !parts[n + 1].startsWith("("));
 
@@ -11,7 +11,7 @@ const isUsed = (word, parts) => parts.some((part, n) => part === word && !parts[
 function listing(clicked) {
   const sheet = h(".sheet");
   const element = h(".listing", { tabindex: 0, onscroll: draw, onclick }, sheet);
-  let [rows, lit, wanted] = [[], null, null];
+  let [rows, lit, wanted, inSight] = [[], null, null, false];
 
   function onclick({ target }) {
     if (target.matches(".sheet span") && getSelection().isCollapsed) clicked(target.textContent);
@@ -22,23 +22,25 @@ function listing(clicked) {
     const defines = parts.findIndex((part) => part === " = ") - 1;
     const opcode = defines > 0 && parts.findIndex((part, n) => n > defines + 1 && part.startsWith("(")) - 1;
     return parts.map((part, n) => {
-      if (n % 2 === 0) return part;
+      if (n % 2 === 0 || (n > 2 * MOST_WORDS && part !== lit)) return part;
       const role = n === defines ? "defined" : n === opcode ? "opcode" : "";
       return h(`span.${role}.${part === lit && n !== opcode ? "lit" : ""}.${known && !known.has(part) ? "differs" : ""}`, part);
     });
   }
 
   function draw() {
-    if (!element.clientHeight) return;
+    if (!inSight) return;
     if (wanted !== null) element.scrollTop = wanted * ROW_HEIGHT - element.clientHeight / 3;
     wanted = null;
     const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - 10);
     const shown = rows.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 20);
     sheet.style.paddingTop = `${first * ROW_HEIGHT}px`;
     refill(sheet, shown.map((row) => h(`.row.${row.kind ?? ""}`, row.kind === "gap" ? row.text : spans(row))));
+    sheet.normalize();
   }
 
   new ResizeObserver(draw).observe(element);
+  new IntersectionObserver((seen) => ((inSight = seen.at(-1).isIntersecting), draw())).observe(element);
   return Object.assign(element, {
     show(given, row = 0) {
       [rows, wanted] = [given, row];
