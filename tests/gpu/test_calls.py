@@ -122,7 +122,7 @@ def test_dlpack_to_the_host_is_only_a_copy(gpu_backend):
     with pytest.raises((BufferError, RuntimeError), match="device"):
         np.from_dlpack(array)
     with pytest.raises(BufferError, match="s4"):
-        tw.to_device(X.astype(ml_dtypes.int4), gpu_backend).__dlpack__()
+        tw.to_device(np.zeros(2, ml_dtypes.int4), gpu_backend).__dlpack__()
 
 
 def test_dlpack_with_jax(add, gpu_backend):

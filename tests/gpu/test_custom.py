@@ -114,3 +114,27 @@ def test_host_execute_runs_on_the_cpu(gpu_backend):
     executable = tw.compile(entry(*lines, before=computation("there", *body)), gpu_backend)
     assert "HostCall" in str(executable.thunks) and "Launch" not in str(executable.thunks)
     np.testing.assert_equal(executable((X, 3)), (-X, (X, 3)))
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (".entry k(.param .u64 a) { nonsense; }", "cannot load the kernel 'k'(.|\\n)*nonsense"),
+        (".entry other(.param .u64 a) { ret; }", "cannot load the kernel 'k'.*NOT_FOUND"),
+        (".entry k(.param .u32 a) { ret; }", r"parameters of \[4\] bytes, but is given 4 addresses"),
+    ],
+)
+def test_ptx_that_does_not_fit_fails_the_compile(code, message, gpu_backend):
+    if gpu_backend != "cuda":
+        pytest.skip("only a driver reads PTX")
+    data = f'".version 7.0\\0A.target sm_75\\0A.address_size 64\\0A.visible {code}"'
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(ptx_call(kernel_data=data, shared_mem_bytes=64), gpu_backend)
+
+
+def test_the_debugging_passes(gpu_backend):
+    text = entry("x = f32[8] parameter(0)", "ROOT culprit = f32[8] log(x)")
+    executable = tw.compile(text, gpu_backend, check_nan="fail")
+    np.testing.assert_allclose(executable(X + 1), np.log1p(X), 1e-6)
+    with pytest.raises(tw.Error, match="culprit"):
+        executable(X - 1)

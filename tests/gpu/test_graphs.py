@@ -7,6 +7,7 @@ import pytest
 from support.gpu import COUNTED_AT_RUN_TIME, computation, entry, loop, run_loop
 
 import thunkwright as tw
+from thunkwright.errors import DeviceError
 from thunkwright.gpu.runtime.device import find_gpu
 
 X = np.arange(8, dtype=np.float32)
@@ -82,16 +83,20 @@ def test_a_loop_that_calls_python_is_stepped_round_its_graphs(gpu_backend):
     assert "While" in (text := str(executable.thunks)) and text.index("While") < text.rindex("CommandBuffer")
 
 
-def test_a_failure_during_a_capture_leaves_the_device_usable(gpu_backend, monkeypatch):
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), DeviceError("refused")], ids=["interrupt", "refusal"])
+def test_a_failure_during_a_capture_leaves_the_device_usable(failure, gpu_backend, monkeypatch):
     before = loop("turns", "next = f32[8] add(value, value)", limit=COUNTED_AT_RUN_TIME)
     executable = tw.compile(entry(*PARAMETERS, *run_loop("turns", "n", "x", "y"), before=before), gpu_backend)
     driver, given = find_gpu(gpu_backend).driver, []
 
-    def interrupt_in_the_body(*arguments):
-        if given.append(arguments) or len(given) == 2:
-            raise KeyboardInterrupt
+    def fail_in_the_body(*arguments):
+        given.append(arguments)
+        if len(given) == 2:
+            raise failure
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(driver, "set_condition", interrupt_in_the_body)
-        executable(3, X)
+    is_refusal = isinstance(failure, DeviceError)
+    outcome = pytest.warns(match="one by one.*refused") if is_refusal else pytest.raises(KeyboardInterrupt)
+    with monkeypatch.context() as patch, outcome:
+        patch.setattr(driver, "set_condition", fail_in_the_body)
+        np.testing.assert_array_equal(executable(3, X), 8 * X)
     np.testing.assert_array_equal(executable(3, X), 8 * X)

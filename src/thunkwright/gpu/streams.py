@@ -44,8 +44,16 @@ def _hand_down(body: Computation, name: str) -> None:
 
 
 def _fence(body: Computation) -> None:
-    for instr in dict.fromkeys([body.root, *body.parameters]):
-        body.replace_uses(instr, Builder(body, instr).add(ops.OptBarrier(), instr, shape=instr.shape))
+    """Each array has a barrier of its own, so that one that nothing reads can still be dropped."""
+    b = Builder(body)
+
+    def fenced(x: Instr) -> Instr:
+        return b.pack(map(fenced, b.unpack(x))) if x.shape.is_tuple else b.add(ops.OptBarrier(), x, shape=x.shape)
+
+    body.root = fenced(body.root)
+    for parameter in body.parameters:
+        users = list(parameter.users)
+        body.replace_uses(parameter, fenced(parameter), users)
 
 
 def _number(name: str) -> int:

@@ -1,13 +1,15 @@
 """Putting a program's thunks on the streams of one GPU."""
 
 import functools
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from thunkwright.errors import PassError
+from thunkwright.errors import DeviceError, Error, PassError
 from thunkwright.gpu.graphs import MOST_TURNS
+from thunkwright.gpu.libraries.base import LibraryError
 from thunkwright.gpu.operations.base import DeviceOperation
 from thunkwright.gpu.runtime.device import Gpu
 from thunkwright.gpu.runtime.driver import Handle, Region, Test
@@ -49,12 +51,20 @@ class _Graphs:
         self.allocations = sorted({where.allocation.index for x in thunks for where in (*x.reads, *x.writes)})
         self._has_control_flow = any(isinstance(x, tree.While | tree.Conditional) for x in thunks)
         self._recent: OrderedDict[tuple[int, ...], Handle] = OrderedDict()
+        self._was_refused = False
 
     def find(self, addresses: tuple[int, ...], record: Callable[[], Handle]) -> Handle | None:
         """Recording costs more than launching, so a plain run of thunks waits until its addresses come again."""
         if (graph := self._recent.get(addresses)) is None:
             is_worth_it = self._has_control_flow or addresses in self._recent
-            graph = self._recent[addresses] = record() if is_worth_it else None
+            try:
+                graph = record() if is_worth_it and not self._was_refused else None
+            except (DeviceError, LibraryError) as error:  # none of it has run, so the plain thunks still can
+                warnings.warn(
+                    f"some thunks run one by one, since no graph could hold them: {error.message}", stacklevel=1
+                )
+                self._was_refused = True
+            self._recent[addresses] = graph
         self._recent.move_to_end(addresses)
         if len(self._recent) > _GRAPHS_KEPT:
             self._recent.popitem(last=False)
@@ -88,7 +98,12 @@ class Run:
                 driver.launch(self._loaded.functions[thunk.kernel], inputs + outputs, stream)
             case tree.Sequential():
                 for inner in thunk.thunks:
-                    self.step(inner, depth, lane)
+                    try:
+                        self.step(inner, depth, lane)
+                    except Error as error:
+                        if isinstance(inner, tree.Launch | tree.StreamCall) and inner.annotation:
+                            error.message += f" (in {inner.annotation.removesuffix('.start')})"
+                        raise
             case tree.CommandBuffer():
                 graph = None if depth else self._graph(thunk)
                 if graph is None:

@@ -192,6 +192,9 @@ class SimulatedDriver:
         self._do(stream, lambda: self._order.wait(stream, event.when_run))
 
     def capture(self, stream: int, enqueue: Callable[[], None]) -> Handle:
+        return self._recorded(stream, enqueue)
+
+    def _recorded(self, stream: int, enqueue: Callable[[], None]) -> _Graph:
         self.outside_capture(stream, "the start of another capture")
         graph = self._capturing[stream] = _Graph(stream)
         try:
@@ -232,7 +235,7 @@ class SimulatedDriver:
         if condition.graph is not self._capturing[stream]:
             raise SimulatedFault("a condition has been used before, or belongs to another graph")
         condition.graph.order.step(stream, "a conditional node")
-        condition.graph, body = None, self.capture(inner, enqueue)
+        condition.graph, body = None, self._recorded(inner, enqueue)
 
         def is_set() -> bool:
             value, condition.is_set = condition.is_set, None
