@@ -84,7 +84,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, kind in _KINDS.items():
-            object.__setattr__(self, name, _checked(name, kind, getattr(self, name)))
+            if (value := getattr(self, name)) is not getattr(Options, name):  # checking every default is slow
+                object.__setattr__(self, name, _checked(name, kind, value))
         if self.threads is not None and self.threads < 1:
             raise OptionError(f"threads is {self.threads}", remedy="give 1 or more, or None for every core")
         for name, least in ("overlap_limit", 1), ("link_latency", 1), ("combine_bytes", 0), ("memory_limit", 0):
