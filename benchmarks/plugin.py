@@ -103,7 +103,8 @@ def overhead(function, arguments) -> tuple[float, float]:
     direct = tw.compile(flat.lower(*leaves).compiler_ir("hlo").as_hlo_text(print_large_constants=True))
     placed = jax.device_put(leaves)
     views = [np.asarray(leaf) for leaf in placed]  # so that both read the same memory
-    through, alone = median_times([lambda: jax.block_until_ready(flat(*placed)), functools.partial(direct, *views)])
+    both = [lambda: jax.block_until_ready(flat(*placed)), functools.partial(direct, *views)]
+    through, alone = median_times(both, rounds=9, seconds=0.05)
     return through, alone
 
 

@@ -2,13 +2,14 @@
 
 import gc
 import itertools
-import os
 import random
 import signal
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +28,14 @@ def ones():
     return jax.device_put(np.ones(8, np.float32))
 
 
-def interrupt_after(seconds):
-    threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+@contextmanager
+def interrupted_after(seconds):
+    """Python drops an exception that is raised in a finalizer, so the signal is then sent again."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    again = mock.patch("sys.unraisablehook", lambda _: signal.setitimer(signal.ITIMER_REAL, 0.05))
+    with again, pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
 
 
 @on_plugin
@@ -108,8 +115,7 @@ def test_ctrl_c_ends_an_endless_loop(place):
     function = jax.pmap(spin, "i") if place == "several devices" else jax.jit(spin)
     zeros = np.zeros((2, 8) if place == "several devices" else 8, np.float32)
     function(zeros)
-    with pytest.raises(KeyboardInterrupt):
-        interrupt_after(0.05)
+    with interrupted_after(0.05):
         function(zeros + 1)
         pytest.fail("the interrupt was lost")
     assert not np.asarray(function(zeros)).any()
@@ -123,8 +129,7 @@ def test_ctrl_c_at_any_moment_arrives_as_itself():
     increment(x)
     for _ in range(20):
         waiting = [jax.jit(lambda x: x * next(_fresh_numbers)).lower(x) for _ in range(2)]
-        with pytest.raises(KeyboardInterrupt):
-            interrupt_after(chance.uniform(0.001, 0.02))
+        with interrupted_after(chance.uniform(0.001, 0.02)):
             while True:
                 np.asarray(increment(jax.device_put(np.asarray(x))))
                 if waiting:
@@ -135,7 +140,7 @@ def test_ctrl_c_at_any_moment_arrives_as_itself():
 def test_python_exits_cleanly_with_all_kinds_of_things_alive():
     process = in_new_process(
         """
-        import atexit, builtins, threading
+        import atexit, builtins
         atexit.register(lambda: print(np.asarray(f(x))[0]))
         import jax
 

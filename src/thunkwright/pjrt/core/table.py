@@ -53,6 +53,11 @@ def unimplemented(fn: Function, args: Value) -> Value:
     return outcome(fn, Status.UNIMPLEMENTED, "thunkwright does not implement this part of the PJRT C API")
 
 
+def _refuse_to_serialize(fn: Function, args: Value) -> Value:
+    message = "thunkwright's executables cannot be serialized: its own disk cache keeps them between runs"
+    return outcome(fn, Status.UNIMPLEMENTED, message)
+
+
 def _destroy_error(fn: Function, args: Value) -> None:
     error = Outcome(Args(args).handle)
     with fn.when(error.address.ne(0)), fn.when(error.is_allocated.ne(0)):
@@ -159,6 +164,8 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Executable_OptimizedProgram": _in_python("optimized_program"),
     "Executable_GetCostAnalysis": _in_python("costs"),
     "Executable_GetCompiledMemoryStats": _in_python("memory_statistics"),
+    "Executable_Serialize": _refuse_to_serialize,
+    "Executable_DeserializeAndLoad": _refuse_to_serialize,
     "LoadedExecutable_Destroy": python.destroy_executable,
     "LoadedExecutable_GetExecutable": _share_executable,
     "LoadedExecutable_AddressableDevices": _fields(Loaded, "devices", "device_count"),
