@@ -24,7 +24,7 @@ _WORTH_SKIPPING = 16  # instructions
 _NEARBY = 32  # elements
 
 
-def _eager_inputs(node: Expr) -> Sequence[Expr]:
+def eager_inputs(node: Expr) -> Sequence[Expr]:
     if type(node) is Fold:
         return node.initial
     return lookups(node.indices) if type(node) is Where else node.inputs
@@ -179,7 +179,7 @@ class NestEmitter:
 
     def evaluate(self, roots: Sequence[Expr], points: list[Point]) -> None:
         known = self._known
-        for node in in_order(roots, _eager_inputs) if points else ():
+        for node in in_order(roots, eager_inputs) if points else ():
             missing = {key: point for point in points if (key := self._key(node, point)) not in known}
             if missing:
                 known.update(zip(missing, self._compute(node, list(missing.values())), strict=True))
@@ -276,9 +276,9 @@ class NestEmitter:
                 chain = totals[owner][turn % len(totals[owner])]
                 values = [self.value(x, point) for x in fold.values]
                 if across is None:
-                    chain[:] = _combined(combine, chain, values)
+                    chain[:] = combined(combine, chain, values)
                     continue
-                [total] = _combined(combine, chain, [_widened(x, across.width) for x in values])
+                [total] = combined(combine, chain, [_widened(x, across.width) for x in values])
                 used = self._used_lanes(point[across.var], across.width)
                 chain[:] = [total if used is None else select(used, total, chain[0])]
             for variables, total_values in zip(carried, totals, strict=False):
@@ -325,7 +325,7 @@ def _widened(x: Value, width: int) -> Value:
     return x.splat(width) if x.lanes in (1, width) else x.shuffle([min(lane, x.lanes - 1) for lane in range(width)])
 
 
-def _combined(combine: ops.Op | Computation, totals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+def combined(combine: ops.Op | Computation, totals: Sequence[Value], values: Sequence[Value]) -> list[Value]:
     if isinstance(combine, Computation):
         results = elements.evaluate(combine, [*totals, *values[: len(totals)]])
         counts = values[len(totals) :]

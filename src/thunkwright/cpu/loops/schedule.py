@@ -94,7 +94,7 @@ class Schedule:
         for var in reversed(loops):
             inner = levels[0] if levels else None
             alike = inner and (var in self._nest.ordered) == (inner.var in self._nest.ordered)
-            if inner and alike and all(_continues(index, var, inner) for index in self._indices):
+            if inner and alike and all(continues(index, var, inner) for index in self._indices):
                 levels[0] = Level(inner.var, inner.extent * var.extent, (*inner.absorbed, var))
             else:
                 levels.insert(0, Level(var, var.extent))
@@ -243,7 +243,7 @@ def _size(levels: list[Level]) -> int:
     return math.prod(level.extent for level in levels)
 
 
-def _continues(index: Affine, outer: Var, inner: Level) -> bool:
+def continues(index: Affine, outer: Var, inner: Level) -> bool:
     step, stride = index.stride(outer), index.stride(inner.var)
     return step is not None and stride is not None and step == stride * inner.extent
 

@@ -9,7 +9,7 @@ from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, intrinsic
 from thunkwright.cpu.loops.addressing import Addressing, Lanes
 from thunkwright.cpu.loops.nests import NestEmitter, Point
-from thunkwright.cpu.loops.schedule import Level, _continues, weight
+from thunkwright.cpu.loops.schedule import Level, continues, weight
 from thunkwright.gpu.kernels.device import VECTOR_BYTES, DeviceFrame, DevicePointer
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import S32, S64, DType
@@ -60,7 +60,7 @@ class Loops:
         self.levels: list[Level] = []
         for var in reversed(loops):
             inner = self.levels[0] if self.levels else None
-            if inner and all(_continues(index, var, inner) for index in indices):
+            if inner and all(continues(index, var, inner) for index in indices):
                 self.levels[0] = Level(inner.var, inner.extent * var.extent, (*inner.absorbed, var))
             else:
                 self.levels.insert(0, Level(var, var.extent))

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from thunkwright.codegen.function import Variable
 from thunkwright.codegen.values import Value, select
-from thunkwright.cpu.loops.nests import Point
-from thunkwright.cpu.loops.nests import _combined as combined
+from thunkwright.cpu.loops.nests import Point, combined
 from thunkwright.gpu.kernels.device import DeviceFrame
 from thunkwright.gpu.kernels.points import Batch, Evaluator, Loops, both, cost, indices_of, size_of, step
 from thunkwright.gpu.kernels.rows import SLOT, Stage, shared_folds

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from thunkwright.codegen import elements
 from thunkwright.codegen.values import Value, select
-from thunkwright.cpu.loops.nests import _combined as combined
-from thunkwright.cpu.loops.nests import _eager_inputs as eager_inputs
+from thunkwright.cpu.loops.nests import combined, eager_inputs
 from thunkwright.gpu.kernels import teams
 from thunkwright.gpu.kernels.device import VECTOR_BYTES, DeviceFrame
 from thunkwright.gpu.kernels.points import (

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from thunkwright.expand.arrays import Array, arrays, function, stack, where
-from thunkwright.gpu.kernels.scatters import FEW_UPDATES, method_of, windows_overlap
+from thunkwright.gpu.kernels.scatters import FEW_UPDATES, method_of, updates_in_turn, windows_overlap
 from thunkwright.ir import Builder, Instr, Shape, ops, reducer
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.passes import Rules
@@ -21,9 +21,13 @@ def order_scatters(deterministic: bool) -> Rules:
         assert isinstance(op, ops.Scatter)
         count = math.prod(n for d, n in enumerate(update.dims) if d not in op.update_window_dims)
         is_empty = not all(x.shape.size for x in instr.operands)
-        if is_empty or not _WORTH_SORTING < count < 1 << 31 or method_of(instr, deterministic) != "serial":
+        if is_empty or count >= 1 << 31 or method_of(instr, deterministic) != "serial":
             return None
-        return None if windows_overlap(instr) else _in_order(b, instr, op, count)
+        return (
+            None
+            if windows_overlap(instr) or updates_in_turn(instr) <= _WORTH_SORTING
+            else _in_order(b, instr, op, count)
+        )
 
     return rules
 
