@@ -54,3 +54,13 @@ def test_the_plugin_takes_the_options_from_the_environment(tmp_path):
     )
     assert "script.py:4  return level, jnp.sqrt(level)" in (tmp_path / "out" / "profile.0.txt").read_text()
     assert json.loads((tmp_path / "out" / "profile.0.trace.json").read_text())["traceEvents"]
+
+
+def test_ops_from_a_librarys_unrolled_loop_keep_the_line():
+    def noisy(key):
+        noise = jax.random.uniform(key, (64,))
+        return noise.sum()
+
+    found = profile(noisy, jax.random.key(0), seconds=0, threads=1)
+    lines = {share.source.code for thunk in found.thunks for share in thunk.shares if share.op == "xor"}
+    assert lines == {"noise = jax.random.uniform(key, (64,))"}

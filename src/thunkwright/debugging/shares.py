@@ -70,6 +70,8 @@ class Accountant:
             parts = [
                 self._part(x, traffic.get(x, 0)) for x in op.calls.instructions if not _is_plumbing(x) or _packs(x)
             ]
+        elif isinstance(op, ops.Start | ops.Done):  # the data moves at some time between the two
+            parts = []
         else:
             parts = [self._part(instr, instr_cost(instr).bytes)]
         return [part for part in parts if part.cycles]
@@ -85,7 +87,8 @@ class Accountant:
         elif isinstance(instr.op, ops.Elementwise):
             vectors *= costs.vector_cost(instr)
         per_byte = costs.SECOND_LEVEL if size < self._target.cache_bytes else costs.SHARED_LEVEL
-        return _Part(instr, vectors / _VECTOR_OPS_PER_CYCLE + size * per_byte, flops, size)
+        counted = 0 if isinstance(instr.op, ops.Sort | ops.TopK) else flops  # their comparisons depend on the data
+        return _Part(instr, vectors / _VECTOR_OPS_PER_CYCLE + size * per_byte, counted, size)
 
 
 def _is_plumbing(instr: Instr) -> bool:

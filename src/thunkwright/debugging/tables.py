@@ -26,7 +26,7 @@ def profile_table(profile: Profile, rows: int) -> str:
     between = profile.seconds - sum(thunk.work.seconds for thunk in profile.thunks)
     head = (
         f"{printable(profile.module.name)}: {duration(profile.seconds)} a call, the mean of {profile.calls:,}. "
-        f"{between / (profile.seconds or 1):.0%} of that is between kernels.\n{_machine(profile.ceilings)}"
+        f"{abs(between) / (profile.seconds or 1):.0%} of that is between kernels.\n{_machine(profile.ceilings)}"
     )
     sections = {
         "line": _line_rows(shares),
@@ -53,7 +53,8 @@ def process_summary(profiles: Sequence[Profile], rows: int = _ROWS_IN_A_SUMMARY)
         (f"{name}  x{sum(profile.calls for profile in group):,}", Work.total(map(_all_calls, group)))
         for name, group in named.items()
     ]
-    head = f"thunkwright: {duration(total)} in compiled code. {_machine(ceilings)}"
+    between = 1 - sum(share.work.seconds for share in shares) / (total or 1)
+    head = f"thunkwright: {duration(total)} in compiled code, {abs(between):.0%} of it between kernels.\n{_machine(ceilings)}"
     sections = {"line": _line_rows(shares), "program": programs}
     return "\n\n".join([head, *(_table(title, items, total, ceilings, rows) for title, items in sections.items())])
 
@@ -112,17 +113,17 @@ def _table(title: str, items: Sequence[tuple[str, Work]], whole: float, ceilings
     shown = sorted(items, key=lambda item: -item[1].seconds)
     if len(items) > rows + 1:
         shown[rows:] = [(f"{len(items) - rows:,} others", Work.total(work for _, work in shown[rows:]))]
-    lines = [f"{'share':>6}{'time':>10}{'GFLOP/s':>16}{'GB/s':>16}  {title}"]
+    lines = [f"{'share':>6}{'time':>10} {'GFLOP/s':>8}{'':8}{'GB/s':>8}{'':8}  {title}"]
     for label, work in shown:
         rates = map(_rate, (work.flops, work.bytes), [work.seconds] * 2, work.of_ceilings(ceilings))
         lines.append(
-            f"{work.seconds / (whole or 1):6.1%}{duration(work.seconds):>10}{''.join(rates)}  {printable(label)}"
+            f"{work.seconds / (whole or 1):6.1%}{duration(work.seconds):>10} {''.join(rates)}  {printable(label)}"
         )
     return "\n".join(lines)
 
 
 def _rate(amount: float, seconds: float, fraction: float) -> str:
-    return f"{_number(amount / seconds / 1e9):>9}{f'({fraction:.0%})':>7}" if amount and seconds else f"{'-':>9}{'':7}"
+    return f"{_number(amount / seconds / 1e9):>8} {f'({fraction:.0%})':>7}" if amount and seconds else f"{'-':>8}{'':8}"
 
 
 def _number(value: float) -> str:

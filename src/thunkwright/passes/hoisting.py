@@ -6,6 +6,7 @@ from thunkwright.passes.cleanup import may_merge
 from thunkwright.passes.loop_state import Loop, State, make_plain
 from thunkwright.passes.registry import register
 from thunkwright.passes.rewrite import Rules, is_replaceable
+from thunkwright.text.sources import inherit_line
 
 _NEGLIGIBLE_BYTES = 64
 _NO_WORK = (
@@ -94,4 +95,5 @@ def _compute_outside(b: Builder, loop: Loop, hoisted: list[Instr]) -> list[Instr
             copies[instr] = loop.initial[index]
         else:
             copies[instr] = b.computation.add(instr.op, [copies[x] for x in instr.operands], instr.shape, like=instr)
+            inherit_line([copies[instr]], loop.instr)
     return [copies[instr] for instr in hoisted]

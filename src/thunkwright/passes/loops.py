@@ -12,6 +12,7 @@ from thunkwright.passes.folding import SMALL, is_known
 from thunkwright.passes.loop_state import Loop, State, make_plain
 from thunkwright.passes.registry import register
 from thunkwright.passes.rewrite import Rules, is_replaceable
+from thunkwright.text.sources import inherit_line
 
 _MAX_UNROLLED_TRIPS = 8
 _MAX_UNROLLED_SIZE = 512  # instructions
@@ -36,7 +37,9 @@ def unroll_short_loop(b: Builder, instr: Instr) -> Instr | None:
         work = [x for x in loop.body.instructions if not isinstance(x.op, _PLUMBING)]
         if trips * len(work) > _MAX_UNROLLED_SIZE or not all(isinstance(x.op, _FUSIBLE) for x in work):
             return None
-    return b.pack(_steps(b, loop, loop.initial, trips))
+    final = _steps(b, loop, loop.initial, trips)
+    inherit_line(b.added, instr)
+    return b.pack(final)
 
 
 @simplify_loops.rule(ops.While)
@@ -159,6 +162,7 @@ def unroll(instr: Instr, factor: int) -> Instr:
         raise PassError(f"cannot unroll {instr.name} by {factor}", location=instr.location, remedy=remedy)
     b = Builder(instr.parent, instr)
     start = _steps(b, loop, loop.initial, trips % factor)
+    inherit_line(b.added, instr)
     new = loop.rebuild(b, start, lambda _, state: state, lambda inner, state: _steps(inner, loop, state, factor))
     record_trip_count(new, trips // factor)
     clone_control_flow([*b.added[:-1], *new.op.called[1].callers])

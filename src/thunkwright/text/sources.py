@@ -5,11 +5,11 @@ import functools
 import linecache
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from thunkwright.errors import Location, Source
-from thunkwright.ir import Computation, Instr, Module
+from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.text.attributes import unescaped
 from thunkwright.text.scanner import STRING
 
@@ -61,11 +61,17 @@ def inlined(attributes: Mapping[str, str], call: Mapping[str, str]) -> Mapping[s
     return {**attributes, "metadata": _inlined_metadata(attributes.get("metadata", ""), call["metadata"])}
 
 
+def inherit_line(instrs: Iterable[Instr], caller: Instr) -> None:
+    """For instructions that have been taken out of a loop or a branch, and so can no longer borrow its line."""
+    for instr in instrs:
+        instr.attributes = inlined(instr.attributes, caller.attributes)
+
+
 @functools.lru_cache(maxsize=4096)
 def _inlined_metadata(own: str, call: str) -> str:
     inner, outer = _fields(own), _fields(call)
     has_source = "stack_frame_id" in inner or not is_installed(inner.get("source_file", "/site-packages/"))
-    if has_source or not (source := {key: outer[key] for key in _SOURCE_FIELDS if key in outer}):
+    if has_source or own == call or not (source := {key: outer[key] for key in _SOURCE_FIELDS if key in outer}):
         return own or call
     names = "/".join(fields["op_name"][1:-1] for fields in (outer, inner) if "op_name" in fields)
     merged = ({"op_name": f'"{names}"'} if names else {}) | source
@@ -104,6 +110,8 @@ class SourceLines:
             if (found := self._known[metadata]) and not is_installed(found.file):
                 return found
             within, fallback = self._callers.get(within.parent), fallback or found
+            if within and isinstance(within.op, ops.Fusion):  # its line is only that of one of its ops
+                within = self._callers.get(within.parent)
         location = instr.location
         is_unseen = location and location.source.name.startswith("<") and self._has_front_end
         return fallback or (self._line_in_text(location) if location and not is_unseen else None)

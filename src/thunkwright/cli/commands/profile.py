@@ -1,16 +1,13 @@
 """`thunkwright profile`."""
 
 import contextlib
-import functools
-from typing import Any
 
 import click
 
-import thunkwright as tw
 from thunkwright.cli import devices
 from thunkwright.cli.group import command, input_flag, seed_flag
 from thunkwright.cli.job import Job
-from thunkwright.compiler.profiling import profile_calls
+from thunkwright.compiler.profiling import Measurement
 from thunkwright.tools import values
 
 
@@ -24,16 +21,13 @@ def profile(job: Job, trace: str | None, seconds: float, rows: int, inputs: list
     """Run FILE, and show which lines, ops and kernels take the time."""
     from thunkwright.debugging.traces import trace_text  # the other commands do not pay for the import
 
-    with contextlib.ExitStack() as stack:
-        saved = []
-
-        @functools.cache
-        def arguments(executable: tw.Executable) -> dict[int, list[Any]]:
-            if trace:
-                saved.append(stack.enter_context(values.replacing(devices.output_path(executable, trace), job.file)))
-            return devices.arguments(devices.serve_host(executable, job.module, seed, True), job.module, inputs, seed)
-
-        found = profile_calls(job.module, lambda exe: devices.run(exe, arguments(exe)), seconds, **job.options)
+    with Measurement(seconds, job.options) as measurement:
+        executable = devices.serve_host(job.compile(), job.module, seed, quiet=True)
+    arguments, rank = devices.arguments(executable, job.module, inputs, seed), devices.own_rank(executable)
+    trace = trace and devices.output_path(executable, trace)
+    with values.replacing(trace, keep=job.file) if trace else contextlib.nullcontext() as saved:
+        found = measurement.repeat(lambda: devices.run(executable, arguments), in_step=rank is not None)
+        if saved:
+            saved.write(trace_text([found]).encode())
+    if not rank:
         click.echo(found.table(rows))
-        for file in saved:
-            file.write(trace_text([found]).encode())

@@ -3,6 +3,7 @@
 from thunkwright.ir import Builder, Instr, dtypes, ops
 from thunkwright.passes.algebra.table import simplify, uniform
 from thunkwright.passes.rewrite import is_replaceable
+from thunkwright.text.sources import inherit_line
 
 
 @simplify.rule(ops.GetTupleElement)
@@ -40,4 +41,6 @@ def take_known_branch(b: Builder, instr: Instr) -> Instr | None:
     taken = int(not selector) if instr.operands[0].shape.dtype is dtypes.PRED else int(selector)
     taken = taken if 0 <= taken < len(branches) else len(branches) - 1
     branch = branches[taken]
-    return b.inline(branch, {branch.parameters[0]: instr.operands[taken + 1]})[branch.root]
+    result = b.inline(branch, {branch.parameters[0]: instr.operands[taken + 1]})[branch.root]
+    inherit_line(b.added, instr)
+    return result
