@@ -1,6 +1,7 @@
 """Users' kernels and handlers, and what runs on the host."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,9 +86,10 @@ def test_a_native_handler_with_the_stream(gpu_backend):
     assert seen == [([1, 8, 1, 4, 1, 8], b"{n = 1}")]
 
 
-def test_a_handler_that_raises_or_calls_another_program(gpu_backend):
+def test_a_handler_that_raises_or_waits_for_another_program(gpu_backend):
     negate = tw.compile(entry("x = f32[8] parameter(0)", "ROOT y = f32[8] negate(x)"), gpu_backend)
-    tw.register_custom_call("gpu_nested", lambda a, b: negate(a) if b[0] else 1 / 0)
+    other = ThreadPoolExecutor()
+    tw.register_custom_call("gpu_nested", lambda a, b: other.submit(negate, a).result(30) if b[0] else 1 / 0)
     executable = tw.compile(calling("gpu_nested"), gpu_backend)
     with pytest.raises(ZeroDivisionError):
         executable(X, X[:4])

@@ -72,9 +72,10 @@ class Caller:
 
     def __call__(self, *arguments: Any) -> Any:
         leaves: list[Any] = self._signature.check(*arguments)
-        resident = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
-        gpu = network.own_gpu(self._first.backend) or (resident[0]._gpu if resident else self._first)
-        leaves = [np.asarray(x) if isinstance(x, DeviceArray) and x._gpu is not gpu else x for x in leaves]
+        homes = [arrays.home_of(leaf, self._first) for leaf in leaves]
+        resident = next(filter(None, homes), None)
+        gpu = network.own_gpu(self._first.backend) or resident or self._first
+        leaves = [x if home in (None, gpu) else np.asarray(x) for x, home in zip(leaves, homes, strict=True)]
         with gpu.in_use():
             if gpu not in self._loaded:
                 self._loaded[gpu] = Loaded(self._program, self._target, gpu)

@@ -74,7 +74,7 @@ class CudaDriver:
         self._spare_events: deque[Any] = deque()
         self._dropped_graphs: deque[Any] = deque()
         self._dropped_modules: deque[Any] = deque()
-        self._plan = functools.lru_cache(_PLANS_KEPT)(lambda descriptor: descriptor.prepare(number))
+        self._plan: Callable[..., Any] = functools.lru_cache(_PLANS_KEPT)(lambda descriptor: descriptor.prepare(number))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

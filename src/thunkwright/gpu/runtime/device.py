@@ -34,7 +34,7 @@ def count_gpus(backend: str) -> int:
 class Gpu:
     def __init__(self, backend: str, number: int, driver: Driver) -> None:
         self.backend, self.number, self.driver = backend, number, driver
-        self._lock = threading.RLock()  # a Python handler may call another program
+        self._lock = threading.RLock()
         self._streams: dict[Hashable, int] = {}
         with self.in_use():
             self.main = self.stream(MAIN)
@@ -45,6 +45,15 @@ class Gpu:
         """Every other method needs this. Callers on several threads take turns."""
         with self._lock, self.driver.current():
             yield
+
+    @contextlib.contextmanager
+    def left_to_others(self) -> Iterator[None]:
+        """For a user's function, which may wait for a thread that needs this GPU."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
 
     def stream(self, name: Hashable) -> int:
         if name not in self._streams:

@@ -12,7 +12,7 @@ from thunkwright.gpu.graphs import MOST_TURNS
 from thunkwright.gpu.libraries.base import LibraryError
 from thunkwright.gpu.operations.base import DeviceOperation
 from thunkwright.gpu.runtime.device import Gpu
-from thunkwright.gpu.runtime.driver import Handle, Region, Test
+from thunkwright.gpu.runtime.driver import Handle, Prepared, Region, Test
 from thunkwright.gpu.runtime.pool import Block
 from thunkwright.ir.dtypes import PRED
 from thunkwright.runtime.arguments import Array, dims_of
@@ -32,7 +32,9 @@ class Loaded:
         kernels = list(dict.fromkeys(x.kernel for x in thunks if isinstance(x, tree.Launch)))
         self.functions = dict(zip(kernels, gpu.driver.load(kernels, target) if kernels else [], strict=True))
         operations = dict.fromkeys(x.operation for x in thunks if isinstance(x, tree.StreamCall))
-        self.prepared = {x: x.prepare(gpu) for x in operations if isinstance(x, DeviceOperation)}
+        self.prepared: dict[tree.Operation, Prepared] = {
+            x: x.prepare(gpu) for x in operations if isinstance(x, DeviceOperation)
+        }
         self.constants = {x.index: gpu.upload(x.contents) for x in program.allocations if x.contents is not None}
         self.graphs = {x: _Graphs(x) for x in thunks if isinstance(x, tree.CommandBuffer)}
         self.counters = {x: gpu.pool.allocate(4) for x in thunks if isinstance(x, tree.While) and x.trip_count}
@@ -148,7 +150,8 @@ class Run:
 
     def _call_host(self, call: tree.HostCall, stream: int) -> None:
         inputs, outputs = ([self._fetch(x, stream) for x in slices] for slices in (call.inputs, call.outputs))
-        call.function(inputs, outputs)
+        with self._gpu.left_to_others():
+            call.function(inputs, outputs)
         for where, array in zip(call.outputs, outputs, strict=True):
             self._driver.upload(self._region(where).address, array, stream)
 

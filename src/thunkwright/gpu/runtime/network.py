@@ -65,7 +65,7 @@ def connected(gpu: Gpu, operations: Sequence[Communication]) -> Iterator[Callabl
         for stream in (gpu.main, *network.sending):
             network.settle(stream)
     except BaseException:
-        _failures += 1
+        _failures += network.device.grid.devices > 1
         network.disconnect()
         raise
     finally:

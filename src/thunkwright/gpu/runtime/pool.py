@@ -4,6 +4,7 @@ Its blocks are handed out in the order of one stream, which every other stream h
 a block may be used again as soon as it is dropped, even though the device is still at work on it.
 """
 
+import functools
 import heapq
 from collections import defaultdict, deque
 
@@ -94,6 +95,7 @@ class Pool:
         self._driver.free(addresses)
 
 
+@functools.lru_cache(4096)
 def _capacity(size: int) -> int:
     """At most an eighth more than `size`, so that nearly equal sizes share their blocks."""
     step = max(_SMALLEST, 1 << max(size.bit_length() - 4, 0))

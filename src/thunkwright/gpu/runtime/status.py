@@ -23,7 +23,7 @@ def unless(tolerated: Any, function: Any, *arguments: Any) -> list[Any] | None:
     """The results, or None if the status is the `tolerated` one."""
     status, *results = function(*arguments)
     if not status:
-        return results
+        return list(results)
     if status == tolerated:
         return None
     described = (cu.cuGetErrorString(status)[1] or b"it has no description").decode(errors="replace")
