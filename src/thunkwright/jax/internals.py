@@ -1,6 +1,7 @@
 """All that we use of JAX that is not public, in one place for the day that it moves."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ with versions.relying_on(jax.__version__):
     source_info_util.register_exclusion(__file__)
     _place_array = dlpack._place_array
     _common_rules, _platform_rules = mlir._lowerings, mlir._platform_specific_lowerings
+
+_USES_OF_A_CONTEXT = 16
 
 
 def hoisted_constants(lowered: Any) -> list[Any]:
@@ -94,6 +97,35 @@ def divert_callbacks(platform: str, divert: Callable[[Callable[[Any], Any], Any,
 def edit_compiled_text(edit: Callable[[str], str]) -> None:
     """Pass what `as_text()` of any compiled function gives through `edit`."""
     stages.Executable.as_text = lambda executable: edit(_as_text(executable))
+
+
+class _Contexts:
+    """An MLIR context takes milliseconds to make, and grows with every program, so each serves a few."""
+
+    def __init__(self) -> None:
+        self._uses: list[Any] = []
+
+    def __call__(self) -> Any:
+        uses = self._uses or [ir_context()] * _USES_OF_A_CONTEXT
+        self._uses = uses[1:]
+        return uses[0]
+
+
+class _ContextsOfAThread(_Contexts, threading.local):
+    pass
+
+
+_reading_context = _Contexts()  # not a thread's own, since JAX may compile each program on a new thread
+
+
+def reuse_ir_contexts() -> None:
+    """Newer versions of JAX do that themselves."""
+    if not hasattr(mlir, "_thread_local_context"):
+        mlir.make_ir_context = _ContextsOfAThread()
+
+
+def stablehlo_text(code: bytes) -> str:
+    return str(stablehlo.deserialize_portable_artifact(_reading_context(), code))
 
 
 def module_from_artifact(code: bytes) -> Any:

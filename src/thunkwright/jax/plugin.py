@@ -20,6 +20,7 @@ def register() -> None:
     internals.lower_as_for_cpu(pjrt.PLATFORM, _LOWERED_TO_PLAIN_OPS)
     internals.divert_callbacks(pjrt.PLATFORM, callbacks.compile_with)
     internals.edit_compiled_text(outlines.filled_in)
+    internals.reuse_ir_contexts()
     internals.export_dlpack_through_cpu(pjrt.PLATFORM)
     internals.import_dlpack_from_cpu(pjrt.PLATFORM)
     if "cpu" not in jax.config.jax_platforms.split(","):  # JAX puts the arguments of callbacks on a CPU device

@@ -13,7 +13,6 @@ from thunkwright.compiler.identity import runtime_key
 from thunkwright.errors import Error
 from thunkwright.jax import internals
 from thunkwright.pjrt import protos
-from thunkwright.text import binary
 
 _CALLS_TO_PARTITIONERS = b"CustomSPMDPartitioning", b"InspectSharding"  # they run the user's Python
 _SMALL_ARTIFACT, _SMALL_TEXT = 32_000, 8_000
@@ -84,7 +83,7 @@ def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
 
 def _as_plain_stablehlo(code: bytes) -> str | None:
     """jaxlib's way to HLO costs as much as the passes of an eager op, so a small program skips it if it can."""
-    if len(code) > _SMALL_ARTIFACT or len(source := binary.stablehlo_text(code)) > _SMALL_TEXT:
+    if len(code) > _SMALL_ARTIFACT or len(source := internals.stablehlo_text(code)) > _SMALL_TEXT:
         return None
     if _NOT_PLAIN.search(source):
         return None
