@@ -118,7 +118,7 @@ def test_a_fault_that_needs_its_loop_keeps_little_else():
     ("mishap", "said", "explained"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "ended with SIGKILL", "crashes in the pass risky"),
-        (signal.pause, "no answer in 0.4 s", "hangs in the pass risky"),
+        (signal.pause, "no answer in 1 s", "hangs in the pass risky"),
         (lambda: {}["key"], "KeyError", "fails in the pass risky"),
     ],
 )
@@ -127,7 +127,7 @@ def test_a_check_that_crashes_hangs_or_raises(mishap, said, explained):
         return "minimum" in opcodes(module) and mishap()
 
     text = "ENTRY main { x = f32[] parameter(0)  y = f32[] minimum(x, x)  ROOT z = f32[] sine(y) }"
-    timeout = 0.4 if mishap is signal.pause else None
+    timeout = 1 if mishap is signal.pause else None
     result = reduce(text, "small.hlo", backend="interpreter", passes=[risky], timeout=timeout)
     assert said in result.failure
     assert explained in result.explanation
@@ -169,7 +169,9 @@ ENTRY main {
 
 def test_against_xla():
     pytest.importorskip("jax")
-    result = reduce(chain(12), "small.hlo", against="xla", passes=[tidy])
+    text = chain(12).replace("sine(v5)", "fusion(v5), kind=kLoop, calls=fused")
+    fused = "fused { x = f32[8,4] parameter(0)  ROOT y = f32[8,4] sine(x) }\n"
+    result = reduce(fused + text, "small.hlo", against="xla", passes=[tidy])
     assert (opcodes(result.module), result.culprit) == (["minimum"], "tidy")
     assert "that of XLA" in result.failure
 

@@ -13,6 +13,12 @@ from thunkwright.tools.reduce.case import Case
 from thunkwright.tools.reduce.checks import Comparison, compile_plainly, compile_under_test, results_of
 from thunkwright.tools.worker import Announce, Failure, Worker
 
+_MISHAPS = {  # by what was announced last
+    "original": "the interpreter {verb} on this module, so the passes were not checked",
+    "pass": "the compile {verb} in the pass {name}",
+    "result": "the interpreter {verb} on what the pass {name} leaves",
+}
+
 
 class Verdict(NamedTuple):
     culprit: str | None  # the name of a pass
@@ -42,17 +48,21 @@ def _interpret_each_step(
         executable = compile_plainly(program, "interpreter", options)
         return values.flatten(tuple(results_of(executable, case.arguments)))
 
-    expected, changers = interpreted(case.text), {}
+    announce("original:")
+    expected = interpreted(case.text)
+    announce("")
+    changers: dict[str, None] = {}
     compiled: list[Module] = []  # a pass may try things out on other modules
 
     def begin(module: Module, record: PassRecord) -> None:
         compiled.append(module)
         if module is compiled[0]:
-            announce(record.name)
+            announce(f"pass:{record.name}")
 
     def look(module: Module, record: PassRecord) -> None:
         if module is not compiled[0]:
             return
+        announce(f"result:{record.name}")
         changers[record.name] = None
         name = record.name + (f" (by {', '.join(record.rules)})" if record.rules else "")
         try:
@@ -80,8 +90,9 @@ def blame(case: Case, options: Options, tolerance: float | None, timeout: float,
     if isinstance(outcome, Verdict):
         return outcome
     if isinstance(outcome, Failure) and outcome.stage:
+        activity, _, name = outcome.stage.partition(":")
         verb = {"hang": "hangs", "crash": "crashes"}.get(outcome.kind.split()[0], "fails")
-        return Verdict(outcome.stage, f"the compile {verb} in the pass {outcome.stage}")
+        return Verdict(name or None, _MISHAPS[activity].format(verb=verb, name=name))
     if check is None:
         return Verdict(None, "")
     suspects = [*([] if isinstance(outcome, Failure) else outcome), *map(name_of, options.thunk_passes)]

@@ -15,8 +15,10 @@ from typing import Any
 
 from thunkwright import compiler, text
 from thunkwright.errors import Error, OptionError
+from thunkwright.expand.asynchronous import expand_fusions
 from thunkwright.expand.constants import FillElidedConstants
 from thunkwright.options import Options, unknown
+from thunkwright.passes import Pipeline, inline_calls
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.executable import Executable
 from thunkwright.tools import values
@@ -46,7 +48,9 @@ def compile_under_test(case: Case, options: Options, **changes: Any) -> Executab
 def _on_xla(case: Case, random_constants: bool, announce: Announce) -> list[Array]:
     from thunkwright.tools import xla  # it imports JAX, which only this process should
 
-    FillElidedConstants(random_constants)(module := text.parse(case.text))
+    module = text.parse(case.text)
+    # XLA aborts on the fusions in its own dumps.
+    Pipeline("for_xla", [FillElidedConstants(random_constants), expand_fusions, inline_calls]).run(module)
     return xla.Compiled(module, values.flatten(tuple(case.arguments))).results
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from thunkwright.analysis.loops import state_index
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
-from thunkwright.passes import Rules, loops
+from thunkwright.passes import Rules, loop_state, loops
 from thunkwright.text.sources import SourceLines, op_name
 from thunkwright.tools.reduce.case import PLUMBING, Draft, forward_elements
 
@@ -15,7 +15,7 @@ Place = tuple[str, str]  # the names of a computation and of an instruction in i
 
 _CONTROL_FLOW = (ops.Call, ops.Fusion, ops.Conditional, ops.While)
 _shrink_state = Rules("shrink_state")
-_shrink_state.rule(ops.While)(loops.make_plain)
+_shrink_state.rule(ops.While)(loop_state.make_plain)
 _shrink_state.rule(ops.While)(loops.shrink_state)
 
 
