@@ -198,8 +198,8 @@ def test_dependent_collectives_stay_apart():
 def test_a_recorded_profile_steers_the_prediction(tmp_path):
     arguments, path = whole_numbers(0, 2, 2, 128), tmp_path / "profile.json"
     recorded = record_profile(with_product(), lambda executable: executable.run_replicated(arguments))
-    assert recorded.microseconds["main/dot"] > 0
-    path.write_text(Profile(recorded.microseconds | {"main/sent": 9000, "main/dot": 4000}).text())
+    assert recorded.microseconds["main/product"] > 0
+    path.write_text(Profile(recorded.microseconds | {"main/sent": 9000, "main/product": 4000}).text())
     before, after = predicted_waits(tw.compile(with_product(), latency_profile=path).module)
     assert before == pytest.approx(9e-3) and after == pytest.approx(5e-3, rel=0.1)
     with pytest.warns(UserWarning, match="lacks 2 of 2 collectives"):

@@ -19,7 +19,10 @@ class PrepareMatmuls:
         for computation in control_flow_computations(module):
             for instr in computation.instructions:
                 is_product = isinstance(instr.op, ops.Dot | ops.Convolution) and instr.shape.size
-                if is_product and (new := self._rewrite(Builder(computation, instr), instr)):
+                if is_product and (new := self._rewrite(b := Builder(computation, instr), instr)):
+                    for made in b.added:
+                        if isinstance(made.op, ops.Dot | ops.Convolution):
+                            made.name = instr.name  # so that a profile can be traced back to the input
                     computation.replace(instr, new)
                     changed = True
         return changed
