@@ -53,6 +53,8 @@ def test_snippets_run(page, follow):
     assert not re.search("```(bash|shell|console|py)$", text, re.MULTILINE), "only `sh` and `python` blocks are run"
     if re.search("```(sh|python)$", text, re.MULTILINE):
         done = follow(page)
+        if missing := re.search(r"(?<=error\[library\]: )\w+ is not installed|mpiexec: command not found", done.stderr):
+            pytest.skip(missing[0])  # `make test` installs these
         assert done.returncode == 0, done.stderr[-3000:]
 
 

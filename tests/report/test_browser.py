@@ -15,6 +15,8 @@ from thunkwright.tools.explain import explain
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 TOUR = """<script>
+// The document is dumped before any frame is drawn, so listings are told at once that they are in sight.
+IntersectionObserver = function (tell) { this.observe = () => tell([{ isIntersecting: true }]); };
 for (const title of tabs.keys()) for (const node of nodes) select(node, title);
 for (const title of tabs.keys()) {
   openView(title);
@@ -22,6 +24,7 @@ for (const title of tabs.keys()) {
 }
 openView("Graph");
 [...document.querySelectorAll("button")].find((button) => button.textContent === "Open all").click();
+openView("Passes");
 document.body.dataset.toured = [...tabs.keys()];
 </script>"""
 
@@ -60,5 +63,6 @@ def test_every_view_and_button_works_and_shows_text_as_text(page):
     assert not console
     assert 'data-toured="Profile,Graph,Passes,Memory,Overlap,Kernels"' in document
     assert re.search(r'class="node map opened', document) and "Not fused." in document
+    assert '<span class="opcode">tanh</span>' in document
     assert "<img" not in re.sub(r'title="[^"]*"', "", document)
     assert not re.search(r"NaN|undefined|\[object", document.partition("<body")[2])

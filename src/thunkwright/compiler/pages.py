@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 
+import thunkwright
 from thunkwright.compiler.request import Request
 from thunkwright.errors import Error
 from thunkwright.passes.records import write_dump
@@ -15,7 +16,7 @@ _NOT_RUN = "This page was written by the compile. For times, run `thunkwright ex
 
 def with_page(compile: Callable[[Request], Executable], request: Request) -> Executable:
     """A compile that fails leaves a page too, of the passes that it got through."""
-    page, options = Page(), request.options
+    page, options = Page(thunkwright.__version__), request.options
 
     def write(text: Callable[[], str]) -> None:
         if page.module and re.search(options.dump_modules, page.module.name):

@@ -71,9 +71,9 @@ class Lineages:
         """Two lineages share a name only if they never meet. The first choice is the name that `final` prints."""
         wishes = []
         if final:
-            scopes = [unique_names(each.instructions) for each in control_flow_computations(final)]
-            for printed in unique_names(final.computations()[::-1]), *scopes:
-                wishes += [(self.marks[thing], name) for thing, name in printed.items()]
+            wishes += [(self.marks[each], name) for each, name in unique_names(final.computations()[::-1]).items()]
+            for computation in control_flow_computations(final):
+                wishes += [(self.marks[instr], name) for instr, name in unique_names(computation.instructions).items()]
         wishes += self._hints.items()
         names: dict[str, str] = {}
         taken: dict[tuple[str, str], int] = defaultdict(int)
@@ -102,7 +102,7 @@ class Names:
 
 def _family(thing: Named) -> Hashable:
     location = thing.location if isinstance(thing, Instr) else None
-    return type(thing), thing.name, location and location.offset
+    return isinstance(thing, Instr), thing.name, location.offset if location else None
 
 
 def _dims(thing: Named) -> Hashable:

@@ -9,7 +9,6 @@ from collections import defaultdict
 from importlib import resources
 from typing import Any
 
-import thunkwright
 from thunkwright.debugging.profile import Profile
 from thunkwright.ir import Module
 from thunkwright.options import Options
@@ -27,7 +26,8 @@ _NOTHING: dict[str, Any] = {"nodes": [], "scopes": [], "sources": [], "overlap":
 class Page:
     """Compile with the options that `watching` gives, and then ask for the `html`."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: str) -> None:
+        self._version = version
         self._histories: dict[Module, History] = defaultdict(History)  # a compile may try its passes on a copy first
         self._emitted: tuple[Program, Context] | None = None
         self.module: Module | None = None  # the one that is being compiled, once a pass has seen it
@@ -70,7 +70,7 @@ class Page:
         facts = [
             f"{_counted(history.versions[0].instructions, 'instruction')} to {_counted(launched, 'kernel')}",
             target.cpu if target.is_gpu else f"{target.cpu}, {_counted(target.threads, 'thread')}",
-            f"thunkwright {thunkwright.__version__}",
+            f"thunkwright {self._version}",
         ]
         return _filled({"name": module.name, "facts": facts, **data, **graph.describe()})
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunkwright import compiler
+from thunkwright import __version__, compiler
 from thunkwright.compiler.profiling import call_on_every_device, profile_calls
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
@@ -39,7 +39,7 @@ def page_of(
     program: Module | str, call: Callable[[Executable], object] | None, seconds: float, options: dict[str, Any]
 ) -> str:
     """`call` runs an executable once."""
-    page, given = Page(), Options.resolve(**options)
+    page, given = Page(__version__), Options.resolve(**options)
     if given.backend == "interpreter":
         raise UnsupportedError("the interpreter compiles nothing to explain", remedy="choose another backend")
     options = options | page.watching(given)

@@ -45,7 +45,9 @@ function chart({ boxes, end, height, labels, formatX, pick, solid, whole }) {
       if (box.x1 < low || box.x0 > high) continue;
       const [x, y] = [Math.max(LEFT, toPixel(box.x0)), TOP + box.y0 * height];
       const [w, tall] = [Math.min(LEFT + width, toPixel(box.x1)) - x, (box.y1 - box.y0) * height];
-      const [across, down] = solid ? [w + 0.6, tall] : [w > 3 ? w - 1 : Math.max(w, 0.5), tall > 3 ? tall - 1 : Math.max(tall, 0.5)];
+      const [across, down] = solid
+        ? [w + 0.6, tall]
+        : [w > 3 ? w - 1 : Math.max(w, 0.5), tall > 3 ? tall - 1 : Math.max(tall, 0.5)];
       fill(box.node && box.node === selected ? "text" : box.kind, x, y, across, down);
       if (box.label && w > 36 && tall > 12) {
         pen.fillStyle = colour("card");
@@ -67,7 +69,10 @@ function chart({ boxes, end, height, labels, formatX, pick, solid, whole }) {
   }
 
   function hover(event) {
-    if (drag) (drag.to = event.offsetX), draw();
+    if (drag) {
+      drag.to = event.offsetX;
+      draw();
+    }
     const box = !drag && boxAt(event);
     tip.hidden = !box;
     if (!box) return;
@@ -88,13 +93,22 @@ function chart({ boxes, end, height, labels, formatX, pick, solid, whole }) {
     draw();
   }
 
-  filled(canvas, [], [{
-    onpointerdown: (event) => (canvas.setPointerCapture(event.pointerId), (drag = { from: event.offsetX, to: event.offsetX })),
-    onpointermove: hover,
-    onpointerup: release,
-    onpointerleave: () => (tip.hidden = true),
-    ondblclick: () => (([low, high] = [0, end || 1]), draw()),
-  }]);
+  filled(
+    canvas,
+    [],
+    [
+      {
+        onpointerdown: (event) => (
+          canvas.setPointerCapture(event.pointerId),
+          (drag = { from: event.offsetX, to: event.offsetX })
+        ),
+        onpointermove: hover,
+        onpointerup: release,
+        onpointerleave: () => (tip.hidden = true),
+        ondblclick: () => (([low, high] = [0, end || 1]), draw()),
+      },
+    ],
+  );
   new ResizeObserver(draw).observe(canvas);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
   selection.watchers.push(draw);
@@ -107,10 +121,22 @@ function timeline(lanes, end = largest(lanes, (lane) => largest(lane.spans, (spa
     lane.spans.map(([x0, x1, id, label, kind]) => {
       const node = nodes[id];
       const tip = () => [`${label}: ${asTime(x1 - x0)}`, node?.shape, node?.source?.code].filter(Boolean).join("\n");
-      return { x0, x1, y0: row / lanes.length, y1: (row + 0.94) / lanes.length, kind: kind ?? node?.kind ?? "move", label, node, tip };
+      return {
+        x0,
+        x1,
+        y0: row / lanes.length,
+        y1: (row + 0.94) / lanes.length,
+        kind: kind ?? node?.kind ?? "move",
+        label,
+        node,
+        tip,
+      };
     }),
   );
   const labels = lanes.map((lane, row) => [(row + 0.47) / lanes.length, lane.name]);
   const height = LANE_HEIGHT * lanes.length;
-  return [chart({ boxes, end, height, labels, formatX: (x) => (x ? asTime(x) : "0") }), legend(new Set(boxes.map((box) => box.kind)))];
+  return [
+    chart({ boxes, end, height, labels, formatX: (x) => (x ? asTime(x) : "0") }),
+    legend(new Set(boxes.map((box) => box.kind))),
+  ];
 }

@@ -85,13 +85,20 @@ function select(node, view) {
 }
 
 const nodeLink = (node) =>
-  h("button.link", { onclick: (event) => (event.stopPropagation(), select(node, currentView())) }, swatch(node.kind), node.name);
+  h(
+    "button.link",
+    { onclick: (event) => (event.stopPropagation(), select(node, currentView())) },
+    swatch(node.kind),
+    node.name,
+  );
 const swatch = (kind) => h(`span.swatch.${kind}`);
 const bar = (part, kind = "accent") => h(".bar", h(`.${kind}`, { style: { width: `${Math.min(100, 100 * part)}%` } }));
 const tile = (label, value, note) => h(".tile", h(".label", label), h(".value", value), h(".note", note));
 const section = (title, note, ...body) => h("section", h("h2", title, h("span.note", note)), body);
 const sourceText = (source) =>
-  source ? [h("span.place", { title: source.file }, source.place), h("code", source.code)] : h("span.note", "no source line");
+  source
+    ? [h("span.place", { title: source.file }, source.place), h("code", source.code)]
+    : h("span.note", "no source line");
 
 const KINDS = {
   matmul: "matmul",
@@ -103,7 +110,11 @@ const KINDS = {
   control: "control flow",
   idle: "waiting",
 };
-const legend = (kinds) => h(".legend", Object.keys(KINDS).map((kind) => kinds.has(kind) && h("span", swatch(kind), KINDS[kind])));
+const legend = (kinds) =>
+  h(
+    ".legend",
+    Object.keys(KINDS).map((kind) => kinds.has(kind) && h("span", swatch(kind), KINDS[kind])),
+  );
 
 /** Each column is [heading, cell of a row, class]. Long tables grow on request. */
 function table(rows, columns, nodeOf = () => null, first = 12) {
@@ -119,7 +130,21 @@ function table(rows, columns, nodeOf = () => null, first = 12) {
     more.hidden = rows.length === body.children.length;
   }
   grow(first);
-  return h(".card", h("table", h("thead", h("tr", columns.map(([title, , kind = ""]) => h(`th.${kind}`, title)))), body), more);
+  return h(
+    ".card",
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          columns.map(([title, , kind = ""]) => h(`th.${kind}`, title)),
+        ),
+      ),
+      body,
+    ),
+    more,
+  );
 }
 
 /** Buttons of which one is pressed. */

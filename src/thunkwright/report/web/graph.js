@@ -15,14 +15,17 @@ function neighbourhood(scope, centre) {
   }
   // A node with few neighbours gets the company of those that run at about the same time.
   const place = scope.nodes.indexOf(centre);
-  if (near.size < BUSIEST) scope.nodes.slice(Math.max(0, place - BUSIEST), place + BUSIEST).forEach((node) => near.add(node));
+  if (near.size < BUSIEST)
+    scope.nodes.slice(Math.max(0, place - BUSIEST), place + BUSIEST).forEach((node) => near.add(node));
   return scope.nodes.filter((node) => near.has(node));
 }
 
 function subgraph(members, opened, centre) {
   const boxes = new Map(members.map((node) => [node, boxOf(node, opened, centre)]));
   const wires = members.flatMap((node) =>
-    node.inputs.filter((edge) => boxes.has(edge.from)).map((edge) => ({ edge, from: boxes.get(edge.from), to: boxes.get(node) })),
+    node.inputs
+      .filter((edge) => boxes.has(edge.from))
+      .map((edge) => ({ edge, from: boxes.get(edge.from), to: boxes.get(node) })),
   );
   for (const wire of wires) {
     const inlet = wire.to.inner?.boxes.get(nodes[wire.edge.parameter]);
@@ -58,8 +61,11 @@ views.set("Graph", (element) => {
   let centre = slowest(scope);
   const shapes = new Map(); // the element of each node and edge that is drawn
   const runnable = scopes.filter((each) => !each.fused);
-  const picker = h("select", { "aria-label": "Computation", onchange: () => enter(runnable[picker.selectedIndex]) },
-    runnable.map((each) => h("option", `${clipped(each.name, 40)} (${each.role})`)));
+  const picker = h(
+    "select",
+    { "aria-label": "Computation", onchange: () => enter(runnable[picker.selectedIndex]) },
+    runnable.map((each) => h("option", `${clipped(each.name, 40)} (${each.role})`)),
+  );
   const status = h("span.note");
   const picture = svg("svg");
   const pane = h(".graph", { tabindex: 0, onpointerdown, onpointermove, onwheel }, picture);
@@ -68,20 +74,37 @@ views.set("Graph", (element) => {
     const { node, w, h: height, head, inner, isSmall } = box;
     const toggle = (event) => (event.stopPropagation(), open(node));
     const isFusion = node.calls[0]?.fused;
-    const shape = svg(`g.node.${node.kind}.${inner ? "opened" : ""}`,
-      { transform: `translate(${box.x - w / 2},${box.y - height / 2})`, onclick: (event) => (event.stopPropagation(), pick(node)), ondblclick: toggle },
+    const shape = svg(
+      `g.node.${node.kind}.${inner ? "opened" : ""}`,
+      {
+        transform: `translate(${box.x - w / 2},${box.y - height / 2})`,
+        onclick: (event) => (event.stopPropagation(), pick(node)),
+        ondblclick: toggle,
+      },
       svg("title", [node.name, node.shape, node.source?.code].filter(Boolean).join("\n")),
       svg("rect.frame", { width: w, height, rx: 7 }),
-      box.share && svg("rect.heat", { x: 5, y: head - 5, width: ((w - 10) * node.work.seconds) / data.profile.slowest, height: 3, rx: 1.5 }),
+      box.share &&
+        svg("rect.heat", {
+          x: 5,
+          y: head - 5,
+          width: ((w - 10) * node.work.seconds) / data.profile.slowest,
+          height: 3,
+          rx: 1.5,
+        }),
       svg("text.title", { x: 11, y: isSmall ? 14 : 17 }, box.title),
       svg("text.detail", { x: 11, y: isSmall ? 27 : 32 }, box.detail),
       svg("text.line", { x: 11, y: 46 }, box.line),
       box.share && svg("text.share", { x: w - (node.calls.length ? 28 : 9), y: 17 }, box.share),
       node.calls.length > 0 &&
-        svg("g.toggle", { transform: `translate(${w - 15},13)`, onclick: toggle, ondblclick: (event) => event.stopPropagation() },
-          svg("circle", { r: 8 }), svg("text", { y: 4 }, isFusion ? (inner ? "−" : "+") : "›")),
+        svg(
+          "g.toggle",
+          { transform: `translate(${w - 15},13)`, onclick: toggle, ondblclick: (event) => event.stopPropagation() },
+          svg("circle", { r: 8 }),
+          svg("text", { y: 4 }, isFusion ? (inner ? "−" : "+") : "›"),
+        ),
       box.unseen > 0 && svg("text.unseen", { x: w, y: height + 11 }, `${box.unseen} more`),
-      inner && drawGraph(inner, (w - inner.w) / 2, head + PADDING));
+      inner && drawGraph(inner, (w - inner.w) / 2, head + PADDING),
+    );
     shapes.set(node, shape);
     return shape;
   }
@@ -89,14 +112,24 @@ views.set("Graph", (element) => {
   function drawWire({ edge, path }) {
     const tip = [`${edge.shape} from ${edge.from.name} to ${edge.to.name}`, ...(edge.why ?? [])].join("\n");
     const width = edge.to.scope.fused ? 1.2 : Math.min(3.5, 1 + Math.max(0, Math.log2(edge.bytes / 4096 + 1) / 5));
-    const shape = svg("g.wire", { onclick: (event) => (event.stopPropagation(), pick(edge.to)) },
-      svg("title", tip), svg("path.reach", { d: path }), svg("path", { d: path, "stroke-width": width }));
+    const shape = svg(
+      "g.wire",
+      { onclick: (event) => (event.stopPropagation(), pick(edge.to)) },
+      svg("title", tip),
+      svg("path.reach", { d: path }),
+      svg("path", { d: path, "stroke-width": width }),
+    );
     shapes.set(edge, shape);
     return shape;
   }
 
   function drawGraph(graph, x, y) {
-    return svg("g", { transform: `translate(${x},${y})` }, graph.wires.map(drawWire), [...graph.boxes.values()].map(drawBox));
+    return svg(
+      "g",
+      { transform: `translate(${x},${y})` },
+      graph.wires.map(drawWire),
+      [...graph.boxes.values()].map(drawBox),
+    );
   }
 
   /** Draw again, and keep `anchor` where it is on the screen. */
@@ -106,20 +139,26 @@ views.set("Graph", (element) => {
     drawn = subgraph(neighbourhood(scope, outer(centre)), opened, centre);
     refill(picture, drawGraph(drawn, 0, 0));
     picker.selectedIndex = runnable.indexOf(scope);
-    status.textContent = drawn.boxes.size < scope.nodes.length
-      ? `The ${drawn.boxes.size} of ${asCount(scope.nodes.length)} nodes nearest to ${clipped(centre.name, 40)}. Click one at the rim to move on.`
-      : `${counted(scope.nodes.length, "node")}. Click one to see why it was not fused with its neighbours.`;
+    status.textContent =
+      drawn.boxes.size < scope.nodes.length
+        ? `The ${drawn.boxes.size} of ${asCount(scope.nodes.length)} nodes nearest to ${clipped(centre.name, 40)}. Click one at the rim to move on.`
+        : `${counted(scope.nodes.length, "node")}. Click one to see why it was not fused with its neighbours.`;
     resize();
     mark();
     const after = shapes.get(anchor)?.getBoundingClientRect();
-    if (before && after) pane.scrollBy(after.left + after.width / 2 - before.left - before.width / 2, after.top - before.top);
+    if (before && after)
+      pane.scrollBy(after.left + after.width / 2 - before.left - before.width / 2, after.top - before.top);
   }
 
   function resize() {
     filled(picture, [], [{ viewBox: `0 0 ${drawn.w} ${drawn.h}`, width: drawn.w * zoom, height: drawn.h * zoom }]);
   }
 
-  function zoomTo(wanted, x = pane.getBoundingClientRect().x + pane.clientWidth / 2, y = pane.getBoundingClientRect().y + pane.clientHeight / 2) {
+  function zoomTo(
+    wanted,
+    x = pane.getBoundingClientRect().x + pane.clientWidth / 2,
+    y = pane.getBoundingClientRect().y + pane.clientHeight / 2,
+  ) {
     const [before, old] = [picture.getBoundingClientRect(), zoom];
     zoom = Math.min(2.5, Math.max(0.04, wanted));
     resize();
@@ -142,7 +181,10 @@ views.set("Graph", (element) => {
     if (drag?.moved) return;
     select(node);
     const box = drawn.boxes.get(node) ?? drawn.boxes.get(outer(node))?.inner?.boxes.get(node);
-    if (box?.unseen) (centre = node), draw(node);
+    if (box?.unseen) {
+      centre = node;
+      draw(node);
+    }
   }
 
   function open(node) {
@@ -157,17 +199,24 @@ views.set("Graph", (element) => {
     [scope, centre] = [wanted, node];
     if (node.scope.fused) opened.add(outer(node));
     draw();
-    if (drawn.h * zoom < pane.clientHeight && drawn.w * zoom < pane.clientWidth) picture.scrollIntoView({ block: "center", inline: "center" });
+    if (drawn.h * zoom < pane.clientHeight && drawn.w * zoom < pane.clientWidth)
+      picture.scrollIntoView({ block: "center", inline: "center" });
     else shapes.get(node).scrollIntoView({ block: "center", inline: "center" });
   }
 
   function openAll(wanted) {
-    for (const node of scope.nodes) if (node.calls[0]?.fused) wanted && drawn.boxes.has(node) ? opened.add(node) : opened.delete(node);
+    for (const node of scope.nodes)
+      if (node.calls[0]?.fused) wanted && drawn.boxes.has(node) ? opened.add(node) : opened.delete(node);
     draw(outer(selection.node ?? centre));
   }
 
   function onpointerdown(event) {
-    drag = { x: event.clientX, y: event.clientY, moved: false, onScrollbar: event.target === pane && event.offsetX >= pane.clientWidth };
+    drag = {
+      x: event.clientX,
+      y: event.clientY,
+      moved: false,
+      onScrollbar: event.target === pane && event.offsetX >= pane.clientWidth,
+    };
   }
 
   function onpointermove(event) {
@@ -185,13 +234,27 @@ views.set("Graph", (element) => {
   }
 
   const button = (title, onclick, label = title) => h("button", { onclick, "aria-label": label }, title);
-  refill(element,
-    h(".toolbar", picker,
-      h(".choice", button("Open all", () => openAll(true)), button("Close all", () => openAll(false))),
-      h(".choice", button("−", () => zoomTo(zoom / 1.3), "Zoom out"), button("Fit", fit), button("+", () => zoomTo(zoom * 1.3), "Zoom in")),
-      status),
+  refill(
+    element,
+    h(
+      ".toolbar",
+      picker,
+      h(
+        ".choice",
+        button("Open all", () => openAll(true)),
+        button("Close all", () => openAll(false)),
+      ),
+      h(
+        ".choice",
+        button("−", () => zoomTo(zoom / 1.3), "Zoom out"),
+        button("Fit", fit),
+        button("+", () => zoomTo(zoom * 1.3), "Zoom in"),
+      ),
+      status,
+    ),
     pane,
-    h(".footer", legend(new Set(nodes.map((node) => node.kind)))));
+    h(".footer", legend(new Set(nodes.map((node) => node.kind)))),
+  );
   selection.watchers.push(mark);
   enter(scope);
   return { reveal: (node) => enter(outer(node).scope, node) };

@@ -2,22 +2,37 @@
 
 function inspector() {
   const panel = h("aside", { hidden: "" });
-  const facts = (rows) => h("dl", rows.filter((row) => row?.[1]).map(([title, value]) => [h("dt", title), h("dd", value)]));
+  const facts = (rows) =>
+    h(
+      "dl",
+      rows.filter((row) => row?.[1]).map(([title, value]) => [h("dt", title), h("dd", value)]),
+    );
 
   function neighbours(title, edges, end) {
     const sorted = edges.toSorted((a, b) => !!b.why - !!a.why);
     const list = h("ul");
     const item = (edge) =>
-      h("li", h(".ends", nodeLink(edge[end]), h("span.note", clipped(edge.shape, 60))),
-        edge.why && h(".why", h("b", "Not fused. "), edge.why.join(" ")));
-    const all = h("button.more", { onclick: () => (refill(list, sorted.map(item)), all.remove()) }, `All ${asCount(edges.length)}`);
+      h(
+        "li",
+        h(".ends", nodeLink(edge[end]), h("span.note", clipped(edge.shape, 60))),
+        edge.why && h(".why", h("b", "Not fused. "), edge.why.join(" ")),
+      );
+    const all = h(
+      "button.more",
+      { onclick: () => (refill(list, sorted.map(item)), all.remove()) },
+      `All ${asCount(edges.length)}`,
+    );
     return edges.length > 0 && [h("h3", title), refill(list, sorted.slice(0, 20).map(item)), edges.length > 20 && all];
   }
 
   function speeds({ seconds, runs, flops, bytes, ofFlops, ofBytes }) {
-    const rate = (amount, unit, part) => amount > 0 && seconds > 0 && `${asRate(amount, seconds)} ${unit}, ${asPercent(part)} of the ceiling`;
+    const rate = (amount, unit, part) =>
+      amount > 0 && seconds > 0 && `${asRate(amount, seconds)} ${unit}, ${asPercent(part)} of the ceiling`;
     return [
-      ["Time", `${asTime(seconds)}, ${asPercent(seconds / data.profile.busy)}${runs === 1 ? "" : `, in ${counted(Math.round(runs), "run")}`}`],
+      [
+        "Time",
+        `${asTime(seconds)}, ${asPercent(seconds / data.profile.busy)}${runs === 1 ? "" : `, in ${counted(Math.round(runs), "run")}`}`,
+      ],
       ["Arithmetic", rate(flops, "GFLOP/s", ofFlops)],
       ["Memory", rate(bytes, "GB/s", ofBytes)],
     ];
@@ -28,9 +43,18 @@ function inspector() {
     if (!node) return;
     const { caller } = node.scope;
     const places = ["Graph", "Passes", outer(node).kernels && "Kernels"].filter(Boolean);
-    refill(panel,
-      h("h2", swatch(node.kind), h("span", node.name), h("button.close", { onclick: () => select(null), "aria-label": "Close" }, "×")),
-      h(".choice", places.map((view) => h("button", { onclick: () => select(node, view) }, view))),
+    refill(
+      panel,
+      h(
+        "h2",
+        swatch(node.kind),
+        h("span", node.name),
+        h("button.close", { onclick: () => select(null), "aria-label": "Close" }, "×"),
+      ),
+      h(
+        ".choice",
+        places.map((view) => h("button", { onclick: () => select(node, view) }, view)),
+      ),
       node.source && h(".source", sourceText(node.source)),
       facts([
         ["Shape", clipped(node.shape, 300)],
@@ -38,12 +62,15 @@ function inspector() {
         ...(node.work ? speeds(node.work) : []),
         ...(node.plan ?? []),
         caller && [node.scope.fused ? "Fused in" : "Run by", nodeLink(caller)],
-        ...node.calls.filter((scope) => !scope.fused).map((scope) => ["Runs", [nodeLink(scope.nodes.at(-1)), ` in its ${scope.role}`]]),
+        ...node.calls
+          .filter((scope) => !scope.fused)
+          .map((scope) => ["Runs", [nodeLink(scope.nodes.at(-1)), ` in its ${scope.role}`]]),
       ]),
       neighbours("Reads", node.inputs, "from"),
       neighbours("Is read by", node.users, "to"),
       h("h3", "Instruction"),
-      h("pre", node.text));
+      h("pre", node.text),
+    );
     panel.scrollTop = 0;
   });
   return panel;

@@ -37,7 +37,10 @@ function layOut(boxes, wires) {
 /** A wire that skips layers gets a bend in each. The wires from one box share their bends. */
 function layered(boxes, wires) {
   for (const box of boxes) Object.assign(box, { ins: [], outs: [], above: [], below: [], trunk: [box] });
-  for (const wire of wires) wire.from.outs.push(wire), wire.to.ins.push(wire);
+  for (const wire of wires) {
+    wire.from.outs.push(wire);
+    wire.to.ins.push(wire);
+  }
   for (const box of boxes) box.rank = largest(box.ins, (wire) => wire.from.rank + 1);
   for (const box of boxes.toReversed()) {
     const sinks = box.outs.length && box.outs.length >= box.ins.length;
@@ -75,7 +78,9 @@ function spread(layer) {
     }
     runs.push(run);
   });
-  runs.forEach((run, n) => layer.slice(run.first, runs[n + 1]?.first).forEach((item) => (item.x = run.at + item.offset)));
+  runs.forEach((run, n) =>
+    layer.slice(run.first, runs[n + 1]?.first).forEach((item) => (item.x = run.at + item.offset)),
+  );
 }
 
 /** A wire with a `port` ends that far from the middle of its box. The others share the box's top edge. */
@@ -83,7 +88,9 @@ function route(boxes, wires) {
   const lastX = (wire) => (wire.bends.at(-1) ?? wire.from).x;
   for (const box of boxes) {
     const pitch = Math.min(22, (0.8 * box.w) / box.ins.length);
-    box.ins.sort((a, b) => lastX(a) - lastX(b)).forEach((wire, n) => (wire.port ??= (n - (box.ins.length - 1) / 2) * pitch));
+    box.ins
+      .sort((a, b) => lastX(a) - lastX(b))
+      .forEach((wire, n) => (wire.port ??= (n - (box.ins.length - 1) / 2) * pitch));
   }
   for (const wire of wires) {
     const { from, to } = wire;

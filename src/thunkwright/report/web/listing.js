@@ -24,7 +24,10 @@ function listing(clicked) {
     return parts.map((part, n) => {
       if (n % 2 === 0 || (n > 2 * MOST_WORDS && part !== lit)) return part;
       const role = n === defines ? "defined" : n === opcode ? "opcode" : "";
-      return h(`span.${role}.${part === lit && n !== opcode ? "lit" : ""}.${known && !known.has(part) ? "differs" : ""}`, part);
+      return h(
+        `span.${role}.${part === lit && n !== opcode ? "lit" : ""}.${known && !known.has(part) ? "differs" : ""}`,
+        part,
+      );
     });
   }
 
@@ -35,7 +38,10 @@ function listing(clicked) {
     const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - 10);
     const shown = rows.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 20);
     sheet.style.paddingTop = `${first * ROW_HEIGHT}px`;
-    refill(sheet, shown.map((row) => h(`.row.${row.kind ?? ""}`, row.kind === "gap" ? row.text : spans(row))));
+    refill(
+      sheet,
+      shown.map((row) => h(`.row.${row.kind ?? ""}`, row.kind === "gap" ? row.text : spans(row))),
+    );
     sheet.normalize();
   }
 

@@ -12,7 +12,10 @@ function applied(before, edits) {
     keep(before.slice(place, (place += kept)));
     const removed = before.slice(place, (place += dropped));
     const partners = (lines) => new Map(lines.filter(definedBy).map((line) => [definedBy(line), line]));
-    for (const [kind, lines, others] of [["removed", removed, partners(added)], ["added", added, partners(removed)]]) {
+    for (const [kind, lines, others] of [
+      ["removed", removed, partners(added)],
+      ["added", added, partners(removed)],
+    ]) {
       for (const text of lines) rows.push({ text, kind, other: others.get(definedBy(text)) });
     }
     for (const text of added) after.push(text);
@@ -26,8 +29,11 @@ function changesOnly(rows) {
   let skipped = 0;
   const gap = () => skipped && shown.push({ kind: "gap", text: `  ⋯ ${counted(skipped, "line")}` });
   rows.forEach((row, n) => {
-    if (rows.slice(Math.max(0, n - CONTEXT), n + CONTEXT + 1).some((near) => near.kind)) gap(), shown.push(row), (skipped = 0);
-    else skipped++;
+    if (rows.slice(Math.max(0, n - CONTEXT), n + CONTEXT + 1).some((near) => near.kind)) {
+      gap();
+      shown.push(row);
+      skipped = 0;
+    } else skipped++;
   });
   gap();
   return shown;
@@ -50,9 +56,17 @@ views.set("Passes", (element) => {
       if (lit && named.has(lit) && selection.node) select(named.get(lit));
     });
     const fold = () => column.element.classList.toggle("folded");
-    column.element = h(".column",
-      h("button.heading", { onclick: fold, title: "Fold or unfold" }, h("b", title), seconds > 0 && h("span.note", asTime(seconds))),
-      h(".notes", notes), column.text);
+    column.element = h(
+      ".column",
+      h(
+        "button.heading",
+        { onclick: fold, title: "Fold or unfold" },
+        h("b", title),
+        seconds > 0 && h("span.note", asTime(seconds)),
+      ),
+      h(".notes", notes),
+      column.text,
+    );
     columns.push(column);
     strip.append(column.element);
     return column.element;
@@ -60,7 +74,11 @@ views.set("Passes", (element) => {
 
   function addIdle(pass) {
     if (!strip.lastChild.matches(".unchanged")) {
-      const idle = h(".column.unchanged.folded", h("button.heading", { onclick: () => idle.classList.toggle("folded") }), h("ul"));
+      const idle = h(
+        ".column.unchanged.folded",
+        h("button.heading", { onclick: () => idle.classList.toggle("folded") }),
+        h("ul"),
+      );
       strip.append(Object.assign(idle, { seconds: 0 }));
     }
     const idle = strip.lastChild;
@@ -83,8 +101,12 @@ views.set("Passes", (element) => {
     const [after, rows] = applied(lines, pass.edits);
     const [added, removed] = [sum(pass.edits, (edit) => edit[2].length), sum(pass.edits, (edit) => edit[1])];
     const notes = number
-      ? [h("span.plus", `+${asCount(added)}`), h("span.minus", `−${asCount(removed)}`),
-          h("span.note", `${asCount(size)} → ${counted(pass.instructions, "instruction")}, in ${pass.pipeline}`), chips(pass)]
+      ? [
+          h("span.plus", `+${asCount(added)}`),
+          h("span.minus", `−${asCount(removed)}`),
+          h("span.note", `${asCount(size)} → ${counted(pass.instructions, "instruction")}, in ${pass.pipeline}`),
+          chips(pass),
+        ]
       : h("span.note", counted(pass.instructions, "instruction"));
     [lines, size] = [after, pass.instructions];
     const whole = () => after.map((text) => ({ text }));
@@ -94,8 +116,13 @@ views.set("Passes", (element) => {
   });
   if (data.thunks) {
     addColumn("thunks", 0, h("span.note", "Each buffer is shape@allocation+offset."), () => plainRows(data.thunks));
-    const titled = (kernel) => [{ kind: "title", text: `${kernel.name} ${kernel.nodes.map((node) => node.name).join(" ")}` }, ...assemblyRows(kernel)];
-    addColumn(data.language, 0, h("span.note", counted(data.kernels.length, "function")), () => data.kernels.flatMap(titled));
+    const titled = (kernel) => [
+      { kind: "title", text: `${kernel.name} ${kernel.nodes.map((node) => node.name).join(" ")}` },
+      ...assemblyRows(kernel),
+    ];
+    addColumn(data.language, 0, h("span.note", counted(data.kernels.length, "function")), () =>
+      data.kernels.flatMap(titled),
+    );
   }
 
   function show() {
@@ -110,15 +137,29 @@ views.set("Passes", (element) => {
 
   const total = sum(data.passes, (pass) => pass.seconds);
   const times = data.passes.map((pass, number) =>
-    h(`button.${pass.edits.length ? "changed" : ""}`,
-      { style: { flexGrow: pass.seconds / total }, title: `${pass.name}: ${asTime(pass.seconds)}`, onclick: () => goTo(places[number]) },
-      pass.seconds > 0.04 * total && pass.name));
-  refill(element,
-    h(".toolbar",
+    h(
+      `button.${pass.edits.length ? "changed" : ""}`,
+      {
+        style: { flexGrow: pass.seconds / total },
+        title: `${pass.name}: ${asTime(pass.seconds)}`,
+        onclick: () => goTo(places[number]),
+      },
+      pass.seconds > 0.04 * total && pass.name,
+    ),
+  );
+  refill(
+    element,
+    h(
+      ".toolbar",
       choice(["Changes", "Changes in full text", "Text only"], (number) => ((mode = number), show())),
-      h("span.note", `${counted(data.passes.length - 1, "pass", "passes")} took ${asTime(total)}. Click a name to light it in every column.`)),
+      h(
+        "span.note",
+        `${counted(data.passes.length - 1, "pass", "passes")} took ${asTime(total)}. Click a name to light it in every column.`,
+      ),
+    ),
     h(".times", times.slice(1)),
-    strip);
+    strip,
+  );
   show();
   function reveal(node) {
     if (lit === node.name) return;

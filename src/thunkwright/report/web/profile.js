@@ -12,7 +12,8 @@ if (data.profile) {
   // Callers come before the computations that they run, so this reaches inner loops first.
   for (const node of nodes.toReversed()) {
     const inside = node.calls.flatMap((scope) => (scope.fused ? [] : scope.nodes));
-    if (inside.some((each) => each.work)) node.work ??= { seconds: sum(inside, (each) => each.work?.seconds ?? 0), runs: 1 };
+    if (inside.some((each) => each.work))
+      node.work ??= { seconds: sum(inside, (each) => each.work?.seconds ?? 0), runs: 1 };
   }
   data.profile.slowest = largest(nodes, (node) => node.work?.seconds ?? 0);
 }
@@ -34,20 +35,67 @@ views.set("Profile", (element) => {
   ];
   const { total, lines, thunks, ops, lanes } = profile;
   for (const row of lines) row.node = nodes[row.node];
-  refill(element, h(".page",
-    h(".tiles",
-      tile("One call", asTime(profile.seconds), `the mean of ${counted(profile.calls, "call")}`),
-      tile("Arithmetic", `${asRate(total.flops, profile.seconds)} GFLOP/s`, `the machine's ceiling is ${asRate(profile.ceilings.flops, 1)}, in f32`),
-      tile("Memory traffic", `${asRate(total.bytes, profile.seconds)} GB/s`, `main memory's ceiling is ${asRate(profile.ceilings.bytes, 1)}`),
-      tile("Thunks", asCount(Math.round(profile.runs)), "run in one call")),
-    section("By source line", "A kernel's time is measured, and divided among its ops by their estimated costs. Grey figures are shares of the ceilings.",
-      table(lines, [["Line", (row) => sourceText(data.sources[row.source]), "wide"], ...workColumns(lines)], (row) => row.node, 8)),
-    lanes.length > 0 && section(profile.isCut ? "The start of one call" : "One call", CHART_HINT, timeline(lanes)),
-    section("By kernel", "",
-      table(thunks, [
-        ["Instruction", (row) => [swatch(row.isCopy ? "move" : (row.node?.kind ?? "move")), h("code", row.name), h("span.note", row.node && `${row.node.label} · ${row.node.shape}`)], "wide"],
-        ["Runs", (row) => asCount(Math.round(row.runs)), "number"],
-        ...workColumns(thunks),
-      ], (row) => row.node)),
-    section("By op", "", table(ops, [["Op", (row) => h("code", row.name), "wide"], ...workColumns(ops)], undefined, 8))));
+  refill(
+    element,
+    h(
+      ".page",
+      h(
+        ".tiles",
+        tile("One call", asTime(profile.seconds), `the mean of ${counted(profile.calls, "call")}`),
+        tile(
+          "Arithmetic",
+          `${asRate(total.flops, profile.seconds)} GFLOP/s`,
+          `the machine's ceiling is ${asRate(profile.ceilings.flops, 1)}, in f32`,
+        ),
+        tile(
+          "Memory traffic",
+          `${asRate(total.bytes, profile.seconds)} GB/s`,
+          `main memory's ceiling is ${asRate(profile.ceilings.bytes, 1)}`,
+        ),
+        tile("Thunks", asCount(Math.round(profile.runs)), "run in one call"),
+      ),
+      section(
+        "By source line",
+        "A kernel's time is measured, and divided among its ops by their estimated costs. Grey figures are shares of the ceilings, which cached data can pass.",
+        table(
+          lines,
+          [["Line", (row) => sourceText(data.sources[row.source]), "wide"], ...workColumns(lines)],
+          (row) => row.node,
+          8,
+        ),
+      ),
+      lanes.length > 0 &&
+        section(
+          profile.isCut ? "The start of one call" : "One call",
+          `Very short thunks are only timed now and then. ${CHART_HINT}`,
+          timeline(lanes),
+        ),
+      section(
+        "By kernel",
+        "",
+        table(
+          thunks,
+          [
+            [
+              "Instruction",
+              (row) => [
+                swatch(row.isCopy ? "move" : (row.node?.kind ?? "move")),
+                h("code", row.name),
+                h("span.note", row.node && `${row.node.label} · ${row.node.shape}`),
+              ],
+              "wide",
+            ],
+            ["Runs", (row) => asCount(Math.round(row.runs)), "number"],
+            ...workColumns(thunks),
+          ],
+          (row) => row.node,
+        ),
+      ),
+      section(
+        "By op",
+        "",
+        table(ops, [["Op", (row) => h("code", row.name), "wide"], ...workColumns(ops)], undefined, 8),
+      ),
+    ),
+  );
 });
