@@ -27,14 +27,24 @@ THUNKS = {  # a pattern in the printed tree, by the start of the name
     "collective_group": "nccl all-reduce sum",
     "collective_permute": "nccl collective-permute",
     "conditional": "CommandBuffer.*Conditional",
+    "conv_b": "cudnn conv",
+    "conv_forward": "cudnn conv_fprop",
+    "cub_": "cub radix",
+    "cublaslt": "cublaslt matmul",
+    "cudnn": "cudnn sdpa",
+    "fft": "cufft",
+    "gemm": "cublas gemm",
     "host_": "HostCall",
     "infeed": "HostCall",
+    "norm": "cudnn layernorm",
     "nvshmem_all_reduce": "AsyncStart.*nvshmem all-reduce",
     "nvshmem_permute": "AsyncStart.*nvshmem collective-permute",
     "outfeed": "HostCall",
     "ragged": "nccl ragged-all-to-all",
     "reduce_scatter": "nccl reduce-scatter sum",
     "send_recv": "nccl send.*nccl recv",
+    "triangular_solve": "cublas trsm",
+    "while": "CommandBuffer.*While",
 }
 X = np.arange(128, dtype=np.float32)
 
@@ -70,7 +80,7 @@ def test_case(name, gpu_backend, needs_gpus):
     module, has_twin = load(name), (CASES / f"{name}.plain.hlo").exists()
     oracle = tw.compile(load(f"{name}.plain") if has_twin else module, "interpreter")
     needs_gpus(oracle.devices)
-    executable = tw.compile(module, gpu_backend)
+    executable = tw.compile(module, gpu_backend, disable_passes=["simplify_loops"])  # or short loops are unrolled
     for start, pattern in THUNKS.items():
         assert not name.startswith(start) or re.search(pattern, str(executable.thunks), re.DOTALL)
     given = [inputs(name, module, device) for device in range(oracle.devices)]
