@@ -23,6 +23,7 @@ SHARED = -1  # in the place of an argument's number
 
 THREAD, BLOCK = "llvm.nvvm.read.ptx.sreg.tid.x", "llvm.nvvm.read.ptx.sreg.ctaid.x"
 BARRIER, WARP_BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all", "llvm.nvvm.bar.warp.sync"
+PARTIAL_BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.count"
 SHUFFLE, BUTTERFLY = "llvm.nvvm.shfl.sync.idx.i32", "llvm.nvvm.shfl.sync.bfly.i32"
 
 
@@ -90,6 +91,7 @@ class DeviceFrame:
         self.fn = Function(name, [], target)
         self.thread, self.block = (self.fn.call(register, S32) for register in (THREAD, BLOCK))
         self.shared_bytes = 0
+        self.cooperates = False  # whether it has used shared memory or a barrier of the block
 
     def argument(self, number: int, dtype: DType) -> DevicePointer:
         """The kernel declares its parameters up to the last that it asks for."""
@@ -100,14 +102,18 @@ class DeviceFrame:
     def shared(self, dtype: DType, count: int) -> DevicePointer:
         """Memory that the threads of a block share, with undefined contents."""
         start = self.shared_bytes
-        self.shared_bytes += -(-count * dtype.size // VECTOR_BYTES) * VECTOR_BYTES
-        assert self.shared_bytes <= SHARED_BYTES
-        self.fn.declare("shared", f"@shared = internal addrspace(3) global [{self.shared_bytes} x i8] undef, align 16")
+        self._reserve(start + -(-count * dtype.size // VECTOR_BYTES) * VECTOR_BYTES)
         base = self.fn.pure(ADDRESS, 1, "addrspacecast ptr addrspace(3) @shared to ptr")
         return (DevicePointer(base, U8, SHARED) + start).cast(dtype)
 
+    def _reserve(self, size: int) -> None:
+        assert size <= SHARED_BYTES
+        self.shared_bytes, self.cooperates = max(self.shared_bytes, size), True
+        self.fn.declare("shared", f"@shared = internal addrspace(3) global [{self.shared_bytes} x i8] undef, align 16")
+
     def barrier(self) -> None:
         """Every thread of the block must reach it."""
+        self.cooperates = True
         self.fn.call(BARRIER, None, self.fn.constant(S32, 0))
 
     def warp_barrier(self) -> None:
@@ -131,6 +137,32 @@ class DeviceFrame:
         storage = PRED if x.dtype is PRED else dtypes.unsigned(8 * x.dtype.size)
         word = self.fn.call(name, U32, lane.like(-1), x.bitcast(storage).to(U32), lane, lane.like(WARP - 1))
         return word.to(storage).bitcast(x.dtype)
+
+
+class GuestFrame(DeviceFrame):
+    """Lets a kernel's body run within another kernel, on the first `threads` of its block if it has barriers."""
+
+    def __init__(
+        self, host: DeviceFrame, arguments: Sequence[DevicePointer], thread: Value, block: Value, threads: int
+    ) -> None:
+        self._host, self._arguments, self._threads = host, arguments, threads
+        self.fn, self.shared_bytes = host.fn, 0
+        self.thread, self.block = pinned(thread), pinned(block)
+
+    def argument(self, number: int, dtype: DType) -> DevicePointer:
+        return self._arguments[number].cast(dtype)
+
+    def _reserve(self, size: int) -> None:
+        self.shared_bytes = size
+        self._host._reserve(size)
+
+    def barrier(self) -> None:
+        self.fn.call(PARTIAL_BARRIER, None, self.thread.like(1), self.thread.like(self._threads))
+
+
+def pinned(x: Value) -> Value:
+    """The same number. What is computed from it stays in the present scope."""
+    return x.fn.effect(x.dtype, 1, f"add {x}, 0")
 
 
 @dataclass(frozen=True, eq=False)

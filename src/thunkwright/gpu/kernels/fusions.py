@@ -1,14 +1,16 @@
 """From a fusion to its kernel: its loop IR, and the skeleton that suits that."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
-from thunkwright.gpu.kernels.device import SHARED_BYTES, DeviceFrame, DeviceKernel
+from thunkwright.gpu.kernels.device import SHARED_BYTES, DeviceFrame, DeviceKernel, pinned
 from thunkwright.gpu.kernels.products import Product
 from thunkwright.gpu.kernels.rows import SLOT, Rows
 from thunkwright.gpu.kernels.scatters import Scatter, method_of
 from thunkwright.gpu.kernels.transposes import Transpose
 from thunkwright.ir import Instr, ops
+from thunkwright.ir.dtypes import U32
 from thunkwright.loops import idioms
 from thunkwright.loops.lower import Lowering
 from thunkwright.loops.nodes import Nest, Prefix, Stage
@@ -71,12 +73,9 @@ def _kernel(name: str, parts: Sequence[Skeleton]) -> DeviceKernel:
     """Each part gets blocks of its own. They must all want the same number of threads."""
 
     def body(frame: DeviceFrame) -> None:
-        first = 0
-        for part in parts[:-1]:
-            with frame.fn.when(frame.block < first + part.blocks):
-                part.emit(frame, frame.fn.effect(frame.block.dtype, 1, f"sub {frame.block}, {first}"))
-                frame.fn.leave()
-            first += part.blocks
-        parts[-1].emit(frame, frame.fn.effect(frame.block.dtype, 1, f"sub {frame.block}, {first}"))
+        for part, first in zip(parts, itertools.accumulate((part.blocks for part in parts), initial=0), strict=False):
+            block = frame.block - first
+            with frame.fn.when(block.to(U32) < part.blocks) if len(parts) > 1 else frame.fn.scope():
+                part.emit(frame, pinned(block))
 
     return DeviceKernel(name, body, sum(part.blocks for part in parts), parts[0].threads)

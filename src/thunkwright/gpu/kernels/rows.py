@@ -132,13 +132,12 @@ class Rows:
 class _Emitter:
     def __init__(self, plan: Rows, frame: DeviceFrame, block: Value, spilled: set[Buffer]) -> None:
         team, fn = plan.team, frame.fn
-        self._plan, self._team, self._fn, self._collective = plan, team, fn, Collective(frame, team)
+        self._plan, self._team, self._fn = plan, team, fn
         count = plan.rows.size // team.rows
-        alone = team.size == 1  # then nobody waits for a thread without a row, and it can leave
-        with fn.scope():
-            if alone and count % team.per_block:
-                with fn.when(block.to(S64) * team.per_block + frame.thread.to(S64) >= count):
-                    fn.leave()
+        alone = team.size == 1  # then nobody waits for a thread without a row, and it can sit out
+        has_row = block.to(S64) * team.per_block + frame.thread.to(S64) < count
+        with fn.when(has_row) if alone and count % team.per_block else fn.scope():
+            self._collective = Collective(frame, team)
             self._at = at = Evaluator(frame, plan.written, spilled, team.per_block * team.rows)
             thread = at.addressing.counter(frame.thread, team.threads)
             slot = thread % team.per_block if team.across else thread // team.size
@@ -218,9 +217,11 @@ class _Emitter:
         def add(batches: list[Batch]) -> None:
             at.evaluate(fold.values, [point for batch in batches for point in batch.points])
             for points, valid in batches:
-                for number, values in enumerate(at.values(fold.values, points)):
-                    total = totals[number * len(rows) // len(points)]
-                    [new] = combined(op, [old := total.get()], values)
+                values, each = at.values(fold.values, points), len(points) // len(rows)
+                for number, total in enumerate(totals):
+                    new = old = total.get()
+                    for inputs in values[number * each : (number + 1) * each]:
+                        [new] = combined(op, [new], inputs)
                     total.set(new if valid is None else select(valid, new, old))
 
         def join(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:

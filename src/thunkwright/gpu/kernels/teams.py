@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from thunkwright.codegen.values import Value, select
-from thunkwright.gpu.kernels.device import MOST_THREADS, WARP, DeviceFrame, DevicePointer
+from thunkwright.gpu.kernels.device import MOST_THREADS, VECTOR_BYTES, WARP, DeviceFrame, DevicePointer
 from thunkwright.ir.dtypes import U8
 
 BLOCK = 128  # threads, unless a team needs more
@@ -70,6 +70,7 @@ class Collective:
         self._in_warp = max(1, min(team.size, WARP // self._apart))
         self._parts = team.size // self._in_warp
         self._scratch: DevicePointer | None = None
+        self._used, self._depth = 0, frame.fn.depth
 
     @property
     def _member(self) -> Value:
@@ -132,13 +133,15 @@ class Collective:
             self._scratch = frame.shared(U8, cells * EXCHANGE_BYTES)
         thread = frame.thread
         slot = thread & (team.per_block - 1) if team.across else thread >> (team.size.bit_length() - 1)
+        size = -(-cells * sum(x.dtype.size for x in values) // VECTOR_BYTES) * VECTOR_BYTES
+        if frame.fn.depth > self._depth or self._used + size > cells * EXCHANGE_BYTES:
+            frame.barrier()  # an earlier exchange may still be being read
+            self._used = 0
+        start, self._used = self._used, self._used + size
         arrays: dict[int, DevicePointer] = {}
-        start = 0
         for number in sorted(range(len(values)), key=lambda number: -values[number].dtype.size):  # keeps them aligned
             arrays[number] = (self._scratch + start).cast(values[number].dtype) + slot
             start += cells * values[number].dtype.size
-        assert start <= cells * EXCHANGE_BYTES
-        frame.barrier()  # the last exchange may still be being read
         with frame.fn.when((member & (self._in_warp - 1)).eq(0)):
             for number, x in enumerate(values):
                 arrays[number][(member >> (self._in_warp.bit_length() - 1)) * team.per_block] = x

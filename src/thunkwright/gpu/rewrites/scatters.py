@@ -21,13 +21,9 @@ def order_scatters(deterministic: bool) -> Rules:
         assert isinstance(op, ops.Scatter)
         count = math.prod(n for d, n in enumerate(update.dims) if d not in op.update_window_dims)
         is_empty = not all(x.shape.size for x in instr.operands)
-        if is_empty or count >= 1 << 31 or method_of(instr, deterministic) != "serial":
+        if is_empty or count >= 1 << 31 or method_of(instr, deterministic) != "serial" or windows_overlap(instr):
             return None
-        return (
-            None
-            if windows_overlap(instr) or updates_in_turn(instr) <= _WORTH_SORTING
-            else _in_order(b, instr, op, count)
-        )
+        return _in_order(b, instr, op, count) if updates_in_turn(instr) > _WORTH_SORTING else None
 
     return rules
 

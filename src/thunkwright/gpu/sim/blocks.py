@@ -29,7 +29,8 @@ _ACCESS = re.compile(r"^.* align (\d+) ; (?:reads|writes) buffer (-?\d+) at (%\w
 _WRITTEN = re.compile(r"; writes buffer (\d+)")
 _ATOMIC_ADD = re.compile(r"atomicrmw fadd (ptr %\w+, float \S+)")
 _WAITS = {  # what stands in for each, and whether it waits for the whole block
-    device.BARRIER: (f"i64 @{fibers.wait.routine.name}(i64 {{site}})", True),
+    device.BARRIER: (f"i64 @{fibers.barrier.routine.name}(i64 {{site}}, i64 0)", True),
+    device.PARTIAL_BARRIER: (f"i64 @{fibers.barrier.routine.name}(i64 {{site}}, i64 {{last}})", True),
     device.WARP_BARRIER: (f"i64 @{fibers.wait.routine.name}(i64 {{site}})", False),
     device.SHUFFLE: ("i32 @simulated_shuffle(i64 {site}, {arguments})", False),
     device.BUTTERFLY: ("i32 @simulated_butterfly(i64 {site}, {arguments})", False),
@@ -61,7 +62,7 @@ class _Machine:
         self._library = Library(code, [fn.name for fn in functions], {fibers.STATE: self.state.ctypes.data})
         self.exports = {fn.name: self._library[fn.name] for fn in functions}
         self.declarations = [fn.text().partition(" #0")[0].replace("define", "declare") for fn in functions]
-        self.run = ctypes.CFUNCTYPE(None)(self.exports[fibers.run_grid.routine.name])
+        self.run = ctypes.PYFUNCTYPE(None)(self.exports[fibers.run_grid.routine.name])
         make = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self.exports[fibers.make_fiber.routine.name])
         start = np.frombuffer(self._stacks, np.uint8).ctypes.data
         for number in range(device.MOST_THREADS):
@@ -156,7 +157,7 @@ def _for_host(code: str) -> str:
 
     def waiting(call: re.Match[str]) -> str:
         stand_in, for_block = _WAITS[call[1]]
-        return "call " + stand_in.format(site=next(sites) + for_block, arguments=call[2])
+        return "call " + stand_in.format(site=next(sites) + for_block, arguments=call[2], last=call[2].split()[-1])
 
     code = _ACCESS.sub(r"call void @simulated_check(ptr \3, i64 \2, i64 \1)\n\g<0>", code)
     code = _WAIT.sub(waiting, _ATOMIC_ADD.sub(r"call float @simulated_add(\1) ;", code))

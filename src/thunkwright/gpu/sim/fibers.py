@@ -41,7 +41,7 @@ class Thread(Struct):
     """It is followed by two jump buffers: to start the kernel, and to go on."""
 
     site = Field()
-    offered = Field()
+    offered = Field()  # at a barrier: how many threads it is for, or zero for all
     shown = Field()  # what it offered at the shuffle that its warp has just passed
 
 
@@ -82,10 +82,16 @@ def wait(fn: Function, site: Value) -> None:
 
 
 @Procedure
+def barrier(fn: Function, site: Value, threads: Value) -> None:
+    _thread(_launch(fn).thread).offered = threads
+    wait(fn, site)
+
+
+@Procedure
 def _fiber(fn: Function) -> None:
     _mark(_thread(_launch(fn).thread).address + Thread.size, lambda: call(fn, "_longjmp", _scheduler(fn), 1))
     call(fn, _launch(fn).entry, _launch(fn).arguments)
-    wait(fn, FINISHED)
+    barrier(fn, FINISHED, 0)
 
 
 @Procedure
@@ -128,18 +134,22 @@ def _run_warp(fn: Function, first: Value) -> None:
 
 @Procedure
 def run_grid(fn: Function) -> None:
+    """It holds the GIL, so that it can look for Ctrl-C."""
     launch = _launch(fn)
-    warps = launch.threads / WARP
     with fn.loop(0, launch.blocks) as step:
         launch.block = _in_order(launch, step, launch.blocks)
         call(fn, "memset", memory(launch.arguments)[-1], 0xFF, memory(launch.sizes)[-1])
         with fn.loop(0, launch.threads) as number:
             _thread(number).site = 0
+        warps = fn.variable(launch.threads / WARP)  # those that the last barrier let go
         with fn.repeat() as stop_if:
-            with fn.loop(0, warps) as warp:
-                _run_warp(fn, _in_order(launch, warp, warps) * WARP)
+            with fn.loop(0, warps.get()) as warp:
+                _run_warp(fn, _in_order(launch, warp, warps.get()) * WARP)
                 leave_if(launch.fault.ne(0))
-            stop_if(_must_agree(launch, fn.index(0), warps, WARP).eq(FINISHED))
+            leave_if(as_int(call(fn, "PyErr_CheckSignals")).ne(0))
+            meeting = _thread(fn.index(0)).offered
+            warps.set(select(meeting.eq(0), launch.threads, meeting) / WARP)
+            stop_if(_must_agree(launch, fn.index(0), warps.get(), WARP).eq(FINISHED))
 
 
 def _check(fn: Function) -> None:
@@ -181,7 +191,7 @@ def _add_flushing(fn: Function) -> None:
 
 
 ROUTINES = [
-    *(procedure.routine for procedure in (_switch, wait, _fiber, make_fiber, _run_warp, run_grid)),
+    *(procedure.routine for procedure in (_switch, wait, barrier, _fiber, make_fiber, _run_warp, run_grid)),
     Routine("simulated_thread", (), lambda fn: fn.leave(_launch(fn).thread.to(S32)), S32),
     Routine("simulated_block", (), lambda fn: fn.leave(_launch(fn).block.to(S32)), S32),
     Routine("simulated_shared", (), lambda fn: fn.leave(memory(_launch(fn).arguments, ADDRESS)[-1]), ADDRESS),
