@@ -145,3 +145,9 @@ def test_the_cache_serves_no_unchecked_code(cache_folder):
 def test_the_interpreter_refuses(options):
     with pytest.raises(tw.Error, match="use the cpu backend"):
         tw.compile(draining(), "interpreter", **options)
+
+
+@pytest.mark.parametrize(("width", "turns"), [(3, 100), (8192, 41)])
+def test_the_check_works_on_the_simulated_gpu(width, turns):
+    found = failure(draining(width, turns), np.full(width, 7.5, np.float32), backend="cuda-sim", check_nan="fail")
+    assert "sqrt made a NaN at model.py:3, in turn 7 of" in found

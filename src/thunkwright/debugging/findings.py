@@ -36,12 +36,14 @@ class Reporter:
     def in_fusion(self, kind: Kind, site: Site, turns: Sequence[int], replay: Replay, origin: Origin) -> FloatError:
         details = list(self._inputs(replay, origin))
         is_elementwise = isinstance(origin.instr.op, ops.Elementwise)
-        earlier = kind is NAN and replay.origin(INFINITY, origin.instr.operands, origin.index if is_elementwise else ())
+        earlier = kind is NAN and replay.origin(
+            INFINITY, origin.instr.operands, origin.element if is_elementwise else ()
+        )
         if earlier:
             details += [f"the infinity was made by {self._named(earlier.instr)}:"]
             details += ["  " + line for line in self._inputs(replay, earlier)]
         operands = [leaf for x in origin.instr.operands if is_inexact(x.shape) for leaf in leaves(replay.value(x))]
-        met = [x[origin.index] if is_elementwise and x.ndim else x for x in operands]
+        met = [x[origin.element] if is_elementwise and x.ndim else x for x in operands]
         return self._error(kind, site, turns, origin, details, [] if earlier else met)
 
     def in_thunk(self, kind: Kind, site: Site, turns: Sequence[int], inputs: Sequence[Array], bad: Array) -> FloatError:
@@ -62,7 +64,7 @@ class Reporter:
         for loop, turn in reversed(list(zip(site.loops, turns, strict=True))):
             message += f", in turn {turn} of the loop at {self._sources.of(loop) or loop.name}"
         error = FloatError(message, location=instr.location if is_in_text else location, cause=kind.cause)
-        element = f"element {list(origin.index)} of " * bool(origin.index)
+        element = f"element {list(origin.element)} of " * bool(origin.element)
         place = f"in thunk {site.number} ({site.name}) of {self._module.name}"
         shape = instr.shape.map_leaves(lambda leaf: leaf.with_dims(leaf.dims))
         error.details = [f"it is {element}{shape} {op_name(instr) or instr.name}, {place}", *details]
@@ -73,8 +75,8 @@ class Reporter:
     def _inputs(self, replay: Replay, origin: Origin) -> Iterator[str]:
         for number, operand in enumerate(origin.instr.operands[:_MOST_OPERANDS]):
             value = leaves(replay.value(operand))[0]
-            in_step = isinstance(origin.instr.op, ops.Elementwise) and value.ndim == len(origin.index)
-            shown = _summary(np.asarray(value[origin.index]) if in_step else value)
+            in_step = isinstance(origin.instr.op, ops.Elementwise) and value.ndim == len(origin.element)
+            shown = _summary(np.asarray(value[origin.element]) if in_step else value)
             while isinstance(operand.op, MOVES) and len(operand.operands) == 1:
                 operand = operand.operands[0]
             yield f"operand {number} is {shown}, from {self._named(replay.source(operand))}"

@@ -153,5 +153,5 @@ class Recorder:
                 return f"device {device}"
             return f"{role} {_thread_numbers[role].setdefault(thread, len(_thread_numbers[role]) + 1)}"
 
-        events = [Event(thunk, lane(device, thread), *rest) for thunk, device, thread, *rest in spans]
+        events = [Event(x.thunk, lane(x.device, x.thread), x.start, x.end, x.is_task) for x in spans]
         return sorted(events, key=lambda event: (event.start, -event.end, event.is_task))

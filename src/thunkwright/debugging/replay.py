@@ -40,7 +40,7 @@ NAN, INFINITY = Kind("a NaN", "nan", np.isnan), Kind("an infinity", "infinity", 
 class Origin(NamedTuple):
     position: int  # among the fused instructions
     instr: Instr
-    index: tuple[int, ...]
+    element: tuple[int, ...]
 
 
 def is_inexact(shape: Shape) -> bool:
@@ -114,7 +114,7 @@ class Replay:
         else:
             in_step = isinstance(instr.op, ops.Elementwise | ops.GetTupleElement)
             known = [x if in_step and x.shape == bad.shape else x.min() for x in given if x is not None]
-            passed = functools.reduce(np.minimum, known, _FINE)
+            passed = functools.reduce(np.minimum, known, np.asarray(_FINE))
         own = (position << _ELEMENT_BITS) + np.arange(bad.size).reshape(bad.shape)
         return np.where(bad, np.where((passed == _FINE) | (passed == _WRITTEN), own, passed), _FINE)
 

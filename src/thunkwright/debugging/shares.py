@@ -44,7 +44,8 @@ class Accountant:
             instr = thunk.instr
             if isinstance(thunk, Copy) or instr is None:
                 name, size = ("copy", 2 * thunk.source.size) if isinstance(thunk, Copy) else (type(thunk).__name__, 0)
-                yield thunk, (Share(name, instr, instr and self._sources.of(instr), Work(seconds, 0, size * runs)),)
+                source = self._sources.of(instr) if instr else None
+                yield thunk, (Share(name, instr, source, Work(seconds, 0, size * runs)),)
                 continue
             parts = self._parts(instr) or [_Part(instr, 1)]
             per_cycle = seconds / sum(part.cycles for part in parts)

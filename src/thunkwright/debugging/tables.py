@@ -54,7 +54,8 @@ def process_summary(profiles: Sequence[Profile], rows: int = _ROWS_IN_A_SUMMARY)
         for name, group in named.items()
     ]
     between = 1 - sum(share.work.seconds for share in shares) / (total or 1)
-    head = f"thunkwright: {duration(total)} in compiled code, {abs(between):.0%} of it between kernels.\n{_machine(ceilings)}"
+    head = f"thunkwright: {duration(total)} in compiled code, {abs(between):.0%} of it between kernels.\n"
+    head += _machine(ceilings)
     sections = {"line": _line_rows(shares), "program": programs}
     return "\n\n".join([head, *(_table(title, items, total, ceilings, rows) for title, items in sections.items())])
 
@@ -100,8 +101,8 @@ def _kernel_label(time: ThunkTime) -> str:
 
 
 def _brief(line: SourceLine | None) -> str:
-    """A file outside the current folder keeps only the end of its path."""
-    return re.sub(r"^/.+?(?=(/[^/]*){2}$)", "...", str(line or ""))
+    """A library's file is named from its package on. Any other outside the current folder keeps two parts."""
+    return re.sub(r"^/.+?(?=(/[^/]*){2}$)", "...", str(line or "").rpartition("-packages/")[2])
 
 
 def main_ops(shares: Iterable[Share]) -> str:

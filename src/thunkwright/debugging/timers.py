@@ -18,6 +18,7 @@ ALWAYS_TIMED_NS = 10_000  # shorter commands are timed once in this much of thei
 LONGEST_TYPICAL_NS = 10 * ALWAYS_TIMED_NS  # keeps a lost core from counting for all the untimed runs too
 CALIBRATION_READS = 200
 _SHORTEST_NS = 4
+_RUNS_WITH_TASKS = 32  # timing its tasks slows a short launch, so only its first runs have them in the timeline
 
 
 class Timer(Struct, alignment=Command.size):
@@ -134,7 +135,7 @@ def _timed(sheet: Sheet, timer: Timer, job: threads.Job | None, work: Callable[[
 def _time_tasks(sheet: Sheet, timer: Timer, job: threads.Job) -> None:
     fn = sheet.address.fn
     timed = _TimedJob(fn.stack(U8, _TimedJob.size).address.to(S64))
-    with fn.when(sheet.has_room):
+    with fn.when((timer.runs < _RUNS_WITH_TASKS) & sheet.has_room):
         timed.kernel, timed.arguments, timed.sheet, timed.timer = (
             job.kernel,
             job.arguments,
