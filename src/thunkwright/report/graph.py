@@ -161,8 +161,8 @@ def _kind(instr: Instr) -> str:
 
 def _label(instr: Instr) -> str:
     if not has_plan(instr):
-        name = op_label(instr)
-        return " ".join([name, *filter(None, map(_scalar, instr.operands[:3]))])
+        constants = map(_scalar, instr.operands) if isinstance(instr.op, ops.Elementwise) else []
+        return " ".join([op_label(instr), *filter(None, constants)])
     members = instr.op.called[0].instructions
     main = Counter(main_instr(members[stage.roots[0]]).op.opcode for stage in plan_of(instr).stages)
     count = sum(_kind(x) != "input" and _scalar(x) is None for x in members)

@@ -142,7 +142,7 @@ views.set("Graph", (element) => {
     status.textContent =
       drawn.boxes.size < scope.nodes.length
         ? `The ${drawn.boxes.size} of ${asCount(scope.nodes.length)} nodes nearest to ${clipped(centre.name, 40)}. Click one at the rim to move on.`
-        : `${counted(scope.nodes.length, "node")}. Click one to see why it was not fused with its neighbours.`;
+        : `${counted(scope.nodes.length, "node")}. Click one to see why fusion stopped.`;
     resize();
     mark();
     const after = shapes.get(anchor)?.getBoundingClientRect();
