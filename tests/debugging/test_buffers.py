@@ -58,6 +58,7 @@ def test_folders_are_compared_call_by_call(tmp_path):
     assert "call.10.jsonl" in output
     (tmp_path / "b" / "call.10.jsonl").unlink()
     assert "no call to match" in compare(tmp_path / "a", tmp_path / "b")[1]
+    assert "there is no" in compare(tmp_path / "a", tmp_path / "c")[1]
 
 
 def test_what_is_undefined_is_not_summed(tmp_path):

@@ -36,7 +36,10 @@ class Comparison(NamedTuple):
 
 def compare(first: Path, second: Path) -> Comparison:
     """Of two logs, or of two folders, whose logs are taken in the order of their calls."""
-    if first.is_dir() != second.is_dir() and first.exists() and second.exists():
+    for path in first, second:
+        if not path.exists():
+            raise Error(f"there is no {path}", cause="file", remedy=_REMEDY)
+    if first.is_dir() != second.is_dir():
         raise Error(f"one of {first} and {second} is a folder, and the other is not", cause="file", remedy=_REMEDY)
     agreed = 0
     calls: list[list[dict[str, Path]]] = [_calls(path) for path in (first, second)]
