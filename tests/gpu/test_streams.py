@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.gpu import COUNTED_AT_RUN_TIME, computation, entry, loop, run_loop
+from support.gpu import APART, COUNTED_AT_RUN_TIME, computation, entry, loop, run_loop
 
 import thunkwright as tw
 from thunkwright.gpu.runtime.driver import Region
@@ -31,7 +31,7 @@ def in_a_loop():
 
 @pytest.mark.parametrize("passes", [(), ("convert_to_command_buffers",)], ids=["graph", "stepped"])
 def test_asynchronous_computations_inside_and_outside_a_loop(passes, gpu_backend):
-    executable = tw.compile(in_a_loop(), gpu_backend, disable_passes=passes)
+    executable = tw.compile(in_a_loop(), gpu_backend, disable_passes=[*APART, *passes])
     assert sum(isinstance(thunk, AsyncStart) for thunk in executable.thunks.walk()) == 2
     np.testing.assert_array_equal(executable(2, X), tw.compile(in_a_loop(), "interpreter")(2, X))
 
@@ -47,7 +47,7 @@ def test_an_annotated_call_takes_a_side_stream(gpu_backend):
     ("passes", "message"), [((), "no event has joined"), (("convert_to_command_buffers",), "races with the kernel")]
 )
 def test_a_missing_wait_fails_on_the_simulator(passes, message):
-    executable = tw.compile(in_a_loop(), "cuda-sim", disable_passes=passes)
+    executable = tw.compile(in_a_loop(), "cuda-sim", disable_passes=[*APART, *passes])
     for sequence in [thunk for thunk in executable.thunks.walk() if isinstance(thunk, Sequential)]:
         sequence.thunks = [thunk for thunk in sequence.thunks if not isinstance(thunk, AsyncDone)]
     with pytest.raises(tw.Error, match=message):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.gpu import APART
 
 import thunkwright as tw
 from thunkwright.gpu.sim.driver import SimulatedDriver
@@ -80,7 +81,7 @@ def test_case(name, gpu_backend, needs_gpus):
     module, has_twin = load(name), (CASES / f"{name}.plain.hlo").exists()
     oracle = tw.compile(load(f"{name}.plain") if has_twin else module, "interpreter")
     needs_gpus(oracle.devices)
-    executable = tw.compile(module, gpu_backend, disable_passes=["simplify_loops"])  # or short loops are unrolled
+    executable = tw.compile(module, gpu_backend, disable_passes=["simplify_loops", *APART])  # so that loops stay
     for start, pattern in THUNKS.items():
         assert not name.startswith(start) or re.search(pattern, str(executable.thunks), re.DOTALL)
     given = [inputs(name, module, device) for device in range(oracle.devices)]

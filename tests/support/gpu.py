@@ -30,3 +30,4 @@ def run_loop(name, count, value, result, state="f32[8]"):
 
 
 COUNTED_AT_RUN_TIME = "get-tuple-element(s), index=1"
+APART = ("merge_small_thunks",)  # the passes to disable, so that tiny programs keep their thunks

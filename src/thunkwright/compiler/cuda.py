@@ -14,7 +14,7 @@ from thunkwright.devices import mpi
 from thunkwright.emit import emit_program
 from thunkwright.errors import DeviceError, OptionError, UnsupportedError
 from thunkwright.expand.data_movement import expand_to_data_movement
-from thunkwright.gpu import backend, graphs, streams
+from thunkwright.gpu import backend, graphs, merging, streams
 from thunkwright.gpu.emitter import GpuEmitter
 from thunkwright.gpu.kernels import ptx
 from thunkwright.gpu.libraries import Descriptor, Libraries
@@ -122,8 +122,9 @@ class _Stages:
         watchers = []
         if options.watches_thunks:
             watchers = importlib.import_module("thunkwright.debugging.watching").debug_passes(options)
-        passes = *options.thunk_passes, *watchers, streams.assign_streams, graphs.convert_to_command_buffers
-        thunk_passes.Pipeline(*passes)(program, thunk_passes.Context(options, self.target, module))
+        ours = streams.assign_streams, merging.merge_small_thunks, graphs.convert_to_command_buffers
+        passes = thunk_passes.Pipeline(*options.thunk_passes, *watchers, *ours)
+        passes(program, thunk_passes.Context(options, self.target, module))
         return program
 
     def _pipeline(self, overlap: Overlap) -> Pipeline:

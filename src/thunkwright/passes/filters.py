@@ -11,7 +11,7 @@ from thunkwright.passes.base import Pass, canonical, name_of
 from thunkwright.passes.records import PassRecord
 from thunkwright.passes.registry import registered
 
-_THUNK_PASSES = ("assign_streams", "convert_to_command_buffers")  # those of the backends, which run later
+_THUNK_PASSES = ("assign_streams", "merge_small_thunks", "convert_to_command_buffers")  # the backends run them later
 
 
 class _Entry(NamedTuple):
