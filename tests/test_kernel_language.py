@@ -1,4 +1,5 @@
 import ctypes
+import dataclasses
 
 import numpy as np
 import pytest
@@ -67,3 +68,13 @@ def test_a_branch_that_saves_work_keeps_it():
     text = run(body, np.array([1.0, 4.0, 6.0]), y).text()
     assert y.tolist() == [0, 2, 3]
     assert text.index("fmul") < text.index("phi") < text.index("label %when") < text.index("fdiv")
+
+
+def test_a_feature_that_the_machine_hides_is_not_implied_by_its_name():
+    host = find_target()
+    if "avx2" not in host.features:
+        pytest.skip("this machine has no wide vectors to hide")
+    text = "define <16 x float> @f(<16 x float> %x) {\n%y = fadd <16 x float> %x, %x\nret <16 x float> %y\n}"
+    hiding = dataclasses.replace(host, features=find_target("x86-64-v2").features | {"64bit", "sse"})
+    assert b"vaddps" in jit.compile_object(text, host, assembly=True)
+    assert b"vaddps" not in jit.compile_object(text, hiding, assembly=True)

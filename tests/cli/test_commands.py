@@ -169,7 +169,8 @@ def test_compile_prints_each_stage(stage, word):
 def test_bench():
     rows = [line.split()[0] for line in invoke("bench p.hlo --seconds 0").splitlines()]
     assert rows == ["compile", "thunkwright"]
-    command = [sys.executable, "-m", "thunkwright", "bench", "p.hlo", "--seconds", "0", "--against", "xla"]
+    Path("fused.hlo").write_text(invoke("compile p.hlo --emit hlo"))
+    command = [sys.executable, "-m", "thunkwright", "bench", "fused.hlo", "--seconds", "0", "--against", "xla"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout  # apart, as it turns x64 on
     assert [line.split()[0] for line in printed.splitlines()] == [*rows, "xla", "speed-up"]
 

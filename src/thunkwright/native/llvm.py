@@ -37,6 +37,13 @@ def tuned_for(target: Target) -> Iterator[None]:
         llvm.set_option("thunkwright", "-disable-lsr=0")
 
 
+def _feature_flags(target: Target) -> str:
+    """A CPU's name implies all of its features, and a virtual machine may hide some of them."""
+    implied = llvm.get_host_cpu_features().keys() if target.cpu == llvm.get_host_cpu_name() else set()
+    hidden = implied - target.features
+    return ",".join([*(f"-{name}" for name in sorted(hidden)), *(f"+{name}" for name in sorted(target.features))])
+
+
 @contextmanager
 def _machine(target: Target) -> Iterator[Any]:
     """A target machine that no other thread is using."""
@@ -45,9 +52,8 @@ def _machine(target: Target) -> Iterator[Any]:
         machine = idle.pop()
     except IndexError:
         initialise()
-        features = ",".join(f"+{feature}" for feature in sorted(target.features))
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, features, opt=2, reloc="pic", codemodel="small"
+            target.cpu, _feature_flags(target), opt=2, reloc="pic", codemodel="small"
         )
     try:
         yield machine

@@ -9,7 +9,9 @@ import numpy as np
 from jaxlib import _jax, xla_client
 
 from thunkwright.errors import UnsupportedError
-from thunkwright.ir import Module
+from thunkwright.expand.asynchronous import expand_fusions
+from thunkwright.ir import Module, ops
+from thunkwright.passes import Pipeline, inline_calls
 from thunkwright.runtime.arguments import Array
 
 jax.config.update("jax_enable_x64", True)
@@ -46,6 +48,8 @@ class Compiled:
 
 def _as_stablehlo(module: Module) -> Any:
     module = module.clone()
+    if any(isinstance(instr.op, ops.Fusion) for instr in module.instructions()):
+        Pipeline("for_xla", [expand_fusions, inline_calls]).run(module)  # it aborts on those in its own dumps
     module.attributes.pop("input_output_alias", None)  # or XLA takes the arguments away at the first call
     module.attributes.pop("buffer_donor", None)
     proto = xla_client.hlo.hlo_module_from_text(str(module)).as_serialized_hlo_module_proto()

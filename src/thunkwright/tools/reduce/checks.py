@@ -15,10 +15,9 @@ from typing import Any
 
 from thunkwright import compiler, text
 from thunkwright.errors import Error, OptionError
-from thunkwright.expand.asynchronous import expand_fusions
 from thunkwright.expand.constants import FillElidedConstants
 from thunkwright.options import Options, unknown
-from thunkwright.passes import Pipeline, inline_calls
+from thunkwright.passes import Pipeline
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.executable import Executable
 from thunkwright.tools import values
@@ -49,8 +48,7 @@ def _on_xla(case: Case, random_constants: bool, announce: Announce) -> list[Arra
     from thunkwright.tools import xla  # it imports JAX, which only this process should
 
     module = text.parse(case.text)
-    # XLA aborts on the fusions in its own dumps.
-    Pipeline("for_xla", [FillElidedConstants(random_constants), expand_fusions, inline_calls]).run(module)
+    Pipeline("for_xla", [FillElidedConstants(random_constants)]).run(module)
     return xla.Compiled(module, values.flatten(tuple(case.arguments))).results
 
 
