@@ -177,3 +177,12 @@ def test_a_loop_clamps_the_reads_and_drops_the_writes_that_are_out_of_range(chec
     limits = np.iinfo(dtype)
     places = np.array([limits.min, -1, 0, 1, 199, 200, 56, limits.max]).astype(dtype)
     check(functools.partial(lax.scan, step), whole_numbers(200), places)
+
+
+def test_both_sides_of_a_choice_clamp_the_same_index(check):
+    def choose(x, side, row):
+        halves = [lax.dynamic_slice_in_dim(half, row, 1, allow_negative_indices=False) for half in (x[:2], x[2:])]
+        both = jnp.concatenate([jnp.sin(halves[0]), jnp.cos(halves[1])])
+        return lax.dynamic_slice_in_dim(both, side, 1, allow_negative_indices=False)
+
+    check(choose, whole_numbers(4, 8), np.int32(1), np.int32(5), tolerance=1e-6)

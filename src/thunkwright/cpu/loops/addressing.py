@@ -56,19 +56,21 @@ class Addressing:
         """An integer value as an index from 0 to `high`."""
         if value.uniform is not None:
             return ZERO + min(max(int(value.uniform), 0), high)
-        if (value.ref, high) not in self._runtime:
-            bits = 32 if value.dtype.bits <= 32 and high < 1 << 31 else 64
-            if value.dtype.kind == "signed" and value.lanes == 1:
-                index = _clamp_rarely(value.to(S64), high)
-            elif value.dtype.kind == "signed":
-                index = intrinsic("smin", intrinsic("smax", value.to(dtypes.signed(bits)), 0), high)
-            else:
-                index = intrinsic("umin", value.to(dtypes.unsigned(bits)), high)
-            var = self._runtime[value.ref, high] = Var("lookup", high + 1)
-            self.bound[var] = index.to(S64) if value.lanes == 1 else index
+        bits = 32 if value.dtype.bits <= 32 and high < 1 << 31 else 64
+        if value.dtype.kind == "signed" and value.lanes == 1:
+            index = _clamp_rarely(value.to(S64), high)
+        elif value.dtype.kind == "signed":
+            index = intrinsic("smin", intrinsic("smax", value.to(dtypes.signed(bits)), 0), high)
+        else:
+            index = intrinsic("umin", value.to(dtypes.unsigned(bits)), high)
+        index = index.to(S64) if value.lanes == 1 else index
+        # Known by the result, since one that was computed in a branch is of no use outside it.
+        if (index.ref, high) not in self._runtime:
+            var = self._runtime[index.ref, high] = Var("lookup", high + 1)
+            self.bound[var] = index
             if lanes and value.lanes > 1:
                 self._lanes[var] = lanes
-        return self._runtime[value.ref, high].index
+        return self._runtime[index.ref, high].index
 
     def lanes_of(self, index: Affine | Atom) -> Lanes | None:
         return next((self._lanes[var] for var in index.variables if var in self._lanes), None)
