@@ -22,6 +22,7 @@ def test_jit_is_partitioned():
     np.testing.assert_array_equal(sums, np.cumsum(MATRIX @ MATRIX.T, axis=0))
     assert total == MATRIX.sum()
     text = function.lower(x).compile().as_text()
+    assert text.startswith("HloModule jit__lambda,")
     assert "f32[4,4]{1,0} parameter(0)" in text and "all-reduce(" in text
 
 

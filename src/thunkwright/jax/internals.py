@@ -56,8 +56,16 @@ def stablehlo_version() -> list[int]:
 
 
 def register_plugin(platform: str, capsule: object) -> None:
+    """Its backend brings the CPU's along, since JAX puts the arguments of callbacks on a CPU device."""
+
+    def start() -> Any:
+        client = xla_bridge.make_pjrt_c_api_client(platform)
+        if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
+            xla_bridge._backends["cpu"] = xla_bridge._init_backend("cpu")
+        return client
+
     xla_bridge._nonexperimental_plugins.add(platform)
-    xla_bridge.register_plugin(platform, c_api=capsule, priority=-100)
+    xla_bridge.register_plugin(platform, c_api=capsule, priority=-100, factory=start)
 
 
 def lower_as_for_cpu(platform: str, with_common_rule: Sequence[Any]) -> None:
@@ -145,16 +153,22 @@ def result_memory_kinds(code: bytes) -> list[str]:
         return [x["mhlo.memory_kind"].value if "mhlo.memory_kind" in x else "device" for x in results]
 
 
-def compile_with_xla(code: bytes, name: str, options: Any) -> None:
-    """Compile an artifact, under another name, for a CPU client of its own."""
+def renamed_artifact(code: bytes, name: str) -> tuple[Any, str]:
+    """Its MLIR module, and the name that it had."""
+    with ir_context() as context:
+        module = stablehlo.deserialize_portable_artifact(context, code)
+        attributes = module.operation.attributes
+        old, attributes["sym_name"] = attributes["sym_name"].value, ir.StringAttr.get(name)
+        return module, old
+
+
+def compile_with_xla(module: Any, options: Any) -> None:
+    """For a CPU client of its own."""
     replicas, partitions = options.num_replicas, options.num_partitions
     client = xla_client.make_cpu_client(num_devices=replicas * partitions)
     ids = np.arange(replicas * partitions, dtype=np.int32).reshape(replicas, partitions)
     options.device_assignment = xla_client.DeviceAssignment.create(ids)
-    with ir_context() as context:
-        module = stablehlo.deserialize_portable_artifact(context, code)
-        module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
-        client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
+    client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
 
 
 def cpu_handlers() -> Mapping[str, Any]:

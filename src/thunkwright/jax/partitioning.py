@@ -22,10 +22,11 @@ def partition(code: bytes, serialized_options: bytes) -> bytes:
     """An HloModuleProto with the shardings of its parameters and results."""
     options, marker = internals.parse_options(serialized_options), f"thunkwright_partitioning_{next(_numbers)}"
     options.executable_build_options.fdo_profile = b""
+    module, name = internals.renamed_artifact(code, marker)
     debug = options.executable_build_options.debug_options
 
-    def stop_before_code_generation(module: bytes) -> None:
-        if protos.values(module, _NAME)[0].endswith(marker.encode()):  # other threads' compiles come here too
+    def stop_before_code_generation(proto: bytes) -> None:
+        if protos.values(proto, _NAME) == [marker.encode()]:  # other threads' compiles come here too
             raise RuntimeError(marker)
 
     with tempfile.TemporaryDirectory(prefix="thunkwright") as folder, contextlib.ExitStack() as stack:
@@ -35,9 +36,9 @@ def partition(code: bytes, serialized_options: bytes) -> bytes:
         stack.callback(xla.clear_hlo_module_transformation, marker, platforms="cpu")
         failure = "it wrote no dump"
         try:
-            internals.compile_with_xla(code, marker, options)
+            internals.compile_with_xla(module, options)
         except jax.errors.JaxRuntimeError as error:
             failure = str(error)
         if not (dumps := sorted(Path(folder).glob(f"*after_{_PASS}*.hlo.pb"))):
             raise UnsupportedError(f"XLA cannot partition this program: {failure}")
-        return protos.values(dumps[-1].read_bytes(), _MODULE)[0]
+        return protos.with_field(protos.values(dumps[-1].read_bytes(), _MODULE)[0], _NAME, name.encode())

@@ -23,8 +23,6 @@ def register() -> None:
     internals.reuse_ir_contexts()
     internals.export_dlpack_through_cpu(pjrt.PLATFORM)
     internals.import_dlpack_from_cpu(pjrt.PLATFORM)
-    if "cpu" not in jax.config.jax_platforms.split(","):  # JAX puts the arguments of callbacks on a CPU device
-        jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
 
 
 def _device_count() -> int:

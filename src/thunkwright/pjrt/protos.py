@@ -60,3 +60,8 @@ def assigned_devices(assignment: bytes) -> list[int]:
     # With a tag before each, the packed numbers read as fields.
     columns = [values(re.sub(rb"[\x80-\xff]*[\x00-\x7f]", b"\x08\\g<0>", ids), 1) for ids in packed]
     return [id_ for replica in zip(*columns, strict=True) for id_ in replica]
+
+
+def with_field(message: bytes, number: int, value: bytes) -> bytes:
+    """Of several values for a field that is not repeated, the last counts."""
+    return message + _field(number, value)
