@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-_SHARE_OF_TESTS = 0.4  # of the time
+_SHARE_OF_TESTS = 0.5  # of the time
 _SECONDS_FOR_A_PROGRAM = 60
 Row = dict[str, Any]
 

@@ -1,6 +1,5 @@
 """The `cuda` and `cuda-sim` backends, which differ only in their driver."""
 
-import dataclasses
 import functools
 import importlib
 from typing import Any
@@ -28,7 +27,7 @@ from thunkwright.options import Options
 from thunkwright.passes import PassLike, Pipeline, standard
 from thunkwright.runtime.arguments import Signature
 from thunkwright.runtime.executable import Executable
-from thunkwright.scheduling import Overlap, overlap_passes
+from thunkwright.scheduling import Overlap, overlapping_pipeline
 from thunkwright.target import gpu_target
 from thunkwright.thunks import passes as thunk_passes
 from thunkwright.thunks.tree import Launch, Program
@@ -109,13 +108,9 @@ class _Stages:
     def lower(self, module: Module, progress: Progress) -> Program:
         """Run every pass on `module`, in place, and emit its thunks."""
         options = self._options
-        overlap = overlap_passes(module, options, self._temp_bytes)
-        if overlap.spending_memory and options.memory_limit is not None:
-            self._pipeline(overlap).run(trial := module.clone(), dataclasses.replace(options, dump_to=""))
-            if self._temp_bytes(trial) > options.memory_limit:
-                overlap = overlap.frugal()
+        pipeline = overlapping_pipeline(module, options, self._pipeline, self._temp_bytes)
         progress.follow_passes(module)
-        self._pipeline(overlap).run(module, options)
+        pipeline.run(module, options)
         progress.show("emitting thunks")
         module.make_names_unique()
         program = self._emit(module)

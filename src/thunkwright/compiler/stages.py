@@ -13,7 +13,7 @@ from thunkwright.ir import Module
 from thunkwright.native import jit
 from thunkwright.options import Options
 from thunkwright.passes import Pipeline, standard
-from thunkwright.scheduling import Overlap, overlap_passes
+from thunkwright.scheduling import Overlap, overlapping_pipeline
 from thunkwright.target import Target
 from thunkwright.thunks import passes as thunk_passes
 from thunkwright.thunks.tree import Launch, Program
@@ -21,13 +21,11 @@ from thunkwright.thunks.tree import Launch, Program
 
 def lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
     """Run every pass on `module`, in place, and emit its thunks."""
-    overlap = overlap_passes(module, options, lambda scheduled: _temp_bytes(scheduled, options, target))
-    if overlap.spending_memory and options.memory_limit is not None:
-        _pipeline(options, target, overlap).run(trial := module.clone(), dataclasses.replace(options, dump_to=""))
-        if _temp_bytes(trial, options, target) > options.memory_limit:
-            overlap = overlap.frugal()
+    pipeline = overlapping_pipeline(
+        module, options, lambda overlap: _pipeline(options, target, overlap), lambda m: _temp_bytes(m, options, target)
+    )
     progress.follow_passes(module)
-    _pipeline(options, target, overlap).run(module, options)
+    pipeline.run(module, options)
     progress.show("emitting thunks")
     module.make_names_unique()  # since thunks are known by them
     program = backend.emit(module, target, options)

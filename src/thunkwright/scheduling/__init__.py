@@ -3,13 +3,14 @@
 A module that neither communicates nor is annotated gets none of these passes, and does not pay for their import.
 """
 
+import dataclasses
 import importlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from thunkwright.ir import Module, ops
 from thunkwright.options import Options
-from thunkwright.passes import PassLike
+from thunkwright.passes import Pass, PassLike
 
 KEY = "_scheduling_group_id"  # the frontend attribute
 
@@ -41,6 +42,18 @@ def overlap_passes(module: Module, options: Options, scratch_bytes: Callable[[Mo
         return NO_OVERLAP
     pipeline = importlib.import_module(f"{__name__}.pipeline")  # which also registers the passes by name
     return pipeline.passes(options, scratch_bytes) if wanted else NO_OVERLAP
+
+
+def overlapping_pipeline(
+    module: Module, options: Options, pipeline: Callable[[Overlap], Pass], scratch_bytes: Callable[[Module], int]
+) -> Pass:
+    """A backend's `pipeline`, with as much overlap as a trial run finds room for within `memory_limit`."""
+    overlap = overlap_passes(module, options, scratch_bytes)
+    if overlap.spending_memory and options.memory_limit is not None:
+        pipeline(overlap).run(trial := module.clone(), dataclasses.replace(options, dump_to=""))
+        if scratch_bytes(trial) > options.memory_limit:
+            overlap = overlap.frugal()
+    return pipeline(overlap)
 
 
 def predicted_waits(module: Module) -> tuple[float, float] | None:
