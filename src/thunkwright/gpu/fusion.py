@@ -20,7 +20,7 @@ _STEP = 20  # between one thread's turns of a loop
 _BYTES_PER_CYCLE = 1500
 _POINTS_PER_CYCLE = 2000  # of a stage that finds its operands in cache
 _TILED_SPEEDUP = 6
-_SCATTERED = 4  # what a byte costs if neighbouring threads do not read neighbours
+_SCATTERED = 8  # what a byte costs if neighbouring threads do not read neighbours
 _SECTOR = 32  # bytes
 
 

@@ -147,6 +147,7 @@ class GuestFrame(DeviceFrame):
     ) -> None:
         self._host, self._arguments, self._threads = host, arguments, threads
         self.fn, self.shared_bytes = host.fn, 0
+        self._barrier: int = host._barrier + 1 if isinstance(host, GuestFrame) else 1  # the block's own is number 0
         self.thread, self.block = pinned(thread), pinned(block)
 
     def argument(self, number: int, dtype: DType) -> DevicePointer:
@@ -157,7 +158,7 @@ class GuestFrame(DeviceFrame):
         self._host._reserve(size)
 
     def barrier(self) -> None:
-        self.fn.call(PARTIAL_BARRIER, None, self.thread.like(1), self.thread.like(self._threads))
+        self.fn.call(PARTIAL_BARRIER, None, self.thread.like(self._barrier), self.thread.like(self._threads))
 
 
 def pinned(x: Value) -> Value:

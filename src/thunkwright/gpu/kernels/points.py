@@ -37,9 +37,10 @@ def size_of(loops: Sequence[Var]) -> int:
 
 def cost(roots: Sequence[Expr]) -> int:
     """About how many instructions one point takes."""
-    nodes = in_order(roots)
-    small = (x for x in nodes if isinstance(x, Fold) and size_of(x.loops) <= UNROLLED_FOLD)
-    return 1 + sum(map(weight, nodes)) + sum(size_of(x.loops) * sum(map(weight, in_order(x.values))) for x in small)
+    nodes = in_order(roots, lambda x: x.initial if isinstance(x, Fold) else x.inputs)
+    folds = [x for x in nodes if isinstance(x, Fold)]
+    copies = [size if (size := size_of(fold.loops)) <= UNROLLED_FOLD else 1 for fold in folds]
+    return 1 + sum(map(weight, nodes)) + sum(n * cost(fold.values) for n, fold in zip(copies, folds, strict=True))
 
 
 def step(offset: Affine, var: Var) -> float:
@@ -208,14 +209,16 @@ class Evaluator(NestEmitter):
     def when(self, condition: Value | None) -> AbstractContextManager[object]:
         return nullcontext() if condition is None else self._scoped(self.fn.when(condition))
 
-    def store(self, stores: Sequence[Store], batch: Batch, values: Sequence[Sequence[Value]] = ()) -> None:
+    def store(
+        self, stores: Sequence[Store], batch: Batch, values: Sequence[Sequence[Value]] = (), hold: bool = True
+    ) -> None:
         """All that the stores need must have been evaluated, or their `values` be given per point."""
         values = values or [[self.value(store.value, point) for store in stores] for point in batch.points]
         placed = [
             (store.buffer, {self.resolve(store.offset, p): row[n] for p, row in zip(batch.points, values, strict=True)})
             for n, store in enumerate(stores)
         ]
-        if not self.in_loop:
+        if hold and not self.in_loop:
             self._held |= {(buffer, offset): x for buffer, elements in placed for offset, x in elements.items()}
         if placed := [entry for entry in placed if entry[0].space == "argument" or entry[0] in self.spilled]:
             with self.when(batch.valid):

@@ -12,6 +12,7 @@ from thunkwright.cpu.loops.nests import Point, combined
 from thunkwright.gpu.kernels.device import DeviceFrame
 from thunkwright.gpu.kernels.points import Batch, Evaluator, Loops, both, cost, indices_of, size_of, step
 from thunkwright.gpu.kernels.rows import SLOT, Stage, shared_folds
+from thunkwright.gpu.kernels.teams import PROCESSORS
 from thunkwright.ir import Computation
 from thunkwright.loops.index import ZERO, Affine, Var
 from thunkwright.loops.nodes import Expr, Fold, Load, Nest, in_order
@@ -19,7 +20,6 @@ from thunkwright.loops.nodes import Expr, Fold, Load, Nest, in_order
 SHORTEST_SIDE = 16
 _SIDE = 16  # threads along each side of a tile
 _RUN = 4  # neighbouring rows, or columns, of one thread
-_ENOUGH_BLOCKS = 132
 _LARGEST_EPILOGUE = 40  # instructions, for which a thread may hold 64 results
 
 
@@ -43,7 +43,7 @@ class Product:
         pairs = sorted(zip(fold.values, sides, strict=True), key=lambda pair: rows.index(pair[1][-1]))
         self._sides = [_Side(value, own, indices) for value, own in pairs]
         sizes = [side.loops.size for side in self._sides]
-        fills = self._batch.size * (sizes[0] // 128) * (sizes[1] // 128) >= _ENOUGH_BLOCKS
+        fills = self._batch.size * (sizes[0] // 128) * (sizes[1] // 128) >= PROCESSORS
         is_light = fold.dtype.size <= 4 and sum(cost(nest.roots) for nest in nests) <= _LARGEST_EPILOGUE
         self._runs = 2 if fills and is_light else 1  # per thread and side
         self._tile = _SIDE * _RUN * self._runs

@@ -278,7 +278,9 @@ class _Emitter:
                     sums = [add(start, x) for x in sums]
                 for carry, total in zip(carries, totals, strict=True):
                     carry.set(total)
-                at.store([store], Batch(points, both(self._rows.valid, valid)), [[x] for x in sums])
+                # A member past the end has no true sum, so it must not seem to hold a place that all may ask for.
+                hold = valid is None or bool(points[0][along].terms)
+                at.store([store], Batch(points, both(self._rows.valid, valid)), [[x] for x in sums], hold)
 
         others = Loops(outer, indices_of([store.value], [store]))
         with at.loop(others.size) if outer else nullcontext(ZERO) as number:

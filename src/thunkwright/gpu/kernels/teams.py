@@ -8,11 +8,13 @@ from thunkwright.gpu.kernels.device import MOST_THREADS, VECTOR_BYTES, WARP, Dev
 from thunkwright.ir.dtypes import U8
 
 BLOCK = 128  # threads, unless a team needs more
-BUSY = 132 * 1024  # threads that keep a large device busy
+PROCESSORS = 132  # of a large device
+BUSY = PROCESSORS * 1024  # threads that keep it busy
 LOCAL_BYTES = 40 << 10  # of shared memory, for the rows of a block
 MOST_TURNS = 8  # vectors of a row that a thread keeps in registers
 EXCHANGE_BYTES = 48  # that each member may bring to a reduction
 _COLUMN_BLOCK = 512
+_NARROWEST_STRIP = 8  # rows, which fill a sector
 _COLUMN_LOCAL_BYTES = 16 << 10
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
@@ -44,7 +46,11 @@ def team_across(rows: int, length: int, width: int, local_bytes: int) -> Team | 
     """For rows that lie side by side in memory. None if a block's rows would not fit in shared memory."""
     teams, size = rows // width, 1
     side = min(WARP, power_of_two(teams))
-    while teams * size < BUSY and size * side < _COLUMN_BLOCK and length >= 8 * size:
+    while teams * size < BUSY and length >= 8 * size:
+        if size * side == _COLUMN_BLOCK:
+            if teams >= side * PROCESSORS or side * width <= _NARROWEST_STRIP:
+                break
+            side //= 2  # narrower strips make more blocks
         size *= 2
     per_block = max(side, BLOCK // size if teams > WARP else WARP // size)
     return Team(size, per_block, True, width) if per_block * width * local_bytes <= _COLUMN_LOCAL_BYTES else None
