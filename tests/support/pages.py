@@ -82,3 +82,5 @@ def check(data):
         for (offset, size), (following, _) in itertools.pairwise([*live, (memory["totals"]["temp"], 0)]):
             assert offset + size <= following
     assert all(kernel["assembly"] for kernel in data["kernels"])
+    launched = {number for kernel in data["kernels"] for number in kernel["nodes"]}
+    assert all(number in launched for number in data["scopes"][0]["nodes"] if "plan" in nodes[number])

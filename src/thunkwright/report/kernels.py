@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from thunkwright.codegen.function import module_text
 from thunkwright.codegen.kernel import Kernel
+from thunkwright.ir import Instr
 from thunkwright.loops.lower import Lowering
 from thunkwright.loops.plan import has_plan
 from thunkwright.loops.printer import print_grid
@@ -36,11 +37,11 @@ def describe(program: Program, target: Target, graph: Graph, seconds: Mapping[Th
         launches_of[symbols[launch.kernel]].append(launch)
 
     def function(symbol: str, own: Sequence[Launch]) -> dict[str, Any]:
-        instrs = list(dict.fromkeys(launch.instr for launch in own if launch.instr))
-        has_loops = instrs and has_plan(instrs[0])
+        instrs = list(dict.fromkeys(instr for launch in own for instr in _instrs(launch)))
+        has_loops = instrs and has_plan(instrs[0]) and not own[0].parts
         return {
             "name": symbol,
-            "nodes": [number for number in map(graph.number, instrs) if number is not None],
+            "nodes": [number for number in dict.fromkeys(map(graph.number, instrs)) if number is not None],
             "seconds": sum(seconds.get(launch, 0) for launch in own),
             "assembly": _tidied(listings.texts[symbol]),
             "loops": "\n\n".join(map(print_grid, listings.lowering(instrs[0]).grids)) if has_loops else "",
@@ -52,6 +53,14 @@ def describe(program: Program, target: Target, graph: Graph, seconds: Mapping[Th
         "language": "PTX" if target.is_gpu else "assembly",
         "kernels": [function(*item) for item in launches_of.items()],
     }
+
+
+def _instrs(thunk: Thunk) -> Iterator[Instr]:
+    for inner in thunk.walk():
+        if inner.instr:
+            yield inner.instr
+        for part in inner.parts if isinstance(inner, Launch) else ():
+            yield from _instrs(part)
 
 
 def _assembly(kernels: Sequence[Kernel], target: Target) -> _Listings:

@@ -6,7 +6,18 @@ from typing import Any, get_args, get_type_hints
 
 from thunkwright.ir.dtypes import U8
 from thunkwright.report.graph import Graph, shape_text
-from thunkwright.thunks.tree import Allocation, AsyncDone, AsyncStart, Copy, Program, Sequential, Slice, Thunk, While
+from thunkwright.thunks.tree import (
+    Allocation,
+    AsyncDone,
+    AsyncStart,
+    Copy,
+    Launch,
+    Program,
+    Sequential,
+    Slice,
+    Thunk,
+    While,
+)
 
 
 @dataclass
@@ -29,6 +40,8 @@ class _Walk:
         self._visit(program.root)
 
     def _visit(self, thunk: Thunk) -> None:
+        if isinstance(thunk, Launch) and thunk.parts:  # whose buffers may take turns at one address
+            thunk = Sequential(list(thunk.parts))
         start, first_touch = len(self.steps), len(self._touched)
         if isinstance(thunk, While):
             self._visit(thunk.condition)

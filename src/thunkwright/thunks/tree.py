@@ -100,6 +100,7 @@ class Launch(Thunk):
     kernel: Kernel
     inputs: list[Slice]
     outputs: list[Slice]
+    parts: Sequence[Thunk] = field(default=(), repr=False)  # the thunks that were merged into it, if any
 
     @property
     def reads(self) -> Sequence[Slice]:
