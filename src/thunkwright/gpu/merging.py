@@ -16,6 +16,7 @@ from thunkwright.thunks.tree import Conditional, Copy, Launch, Program, Sequenti
 _MOST_PASSES = 4  # over one block, each of which waits for memory
 _MOST_LINES = 6000  # of LLVM text in one kernel
 _MOST_THUNKS = 48
+_MOST_ARRAYS = 512
 _FURTHEST = 8  # launches that one may move past
 
 
@@ -70,7 +71,7 @@ class _Merger:
         if kernel not in self._guests:
             frame = kernel.define(kernel.name, self._target)
             text = frame.fn.text()
-            share = max(text.count("\n") / _MOST_LINES, 1 / _MOST_THUNKS)
+            share = max(text.count("\n") / _MOST_LINES, 1 / _MOST_THUNKS, len(frame.fn.parameters) / _MOST_ARRAYS)
             self._guests[kernel] = _Guest(share, frame.cooperates, " = phi " in text)
         return self._guests[kernel]
 

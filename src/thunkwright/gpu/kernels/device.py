@@ -10,6 +10,7 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.kernel import Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS, Value, llvm_type, pair
+from thunkwright.errors import LimitError
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import PRED, S32, U8, U32, U64, DType
 from thunkwright.native.jit import with_routines
@@ -19,6 +20,7 @@ WARP = 32
 MOST_THREADS = 1024  # in a block
 VECTOR_BYTES = 16  # the widest load, and the alignment of every argument
 SHARED_BYTES = 48 << 10  # what a kernel may declare
+_MOST_PARAMETERS = 4095
 SHARED = -1  # in the place of an argument's number
 
 THREAD, BLOCK = "llvm.nvvm.read.ptx.sreg.tid.x", "llvm.nvvm.read.ptx.sreg.ctaid.x"
@@ -95,6 +97,11 @@ class DeviceFrame:
 
     def argument(self, number: int, dtype: DType) -> DevicePointer:
         """The kernel declares its parameters up to the last that it asks for."""
+        if number >= _MOST_PARAMETERS:
+            raise LimitError(
+                f"one op has more than {_MOST_PARAMETERS} arrays, which is all that a GPU's kernel can be given",
+                remedy="concatenate them in groups, with an opt-barrier after each",
+            )
         parameters = self.fn.parameters
         parameters += [Value(self.fn, ADDRESS, 1, f"%p{n}") for n in range(len(parameters), number + 1)]
         return DevicePointer(parameters[number], dtype, number)

@@ -20,7 +20,7 @@ Method = Literal["parallel", "atomic", "runs", "serial"]
 FEW_UPDATES = 16  # one thread applies so many sooner than it could sort them
 _SAFE_ADDEND = 2.0**-100  # adding one so large neither feels a subnormal nor makes one
 _SCOPE = 'syncscope("device") monotonic'
-_INTEGER_ATOMICS = {
+_INTEGER_ATOMICS: dict[type[ops.Op], str] = {
     ops.Add: "add",
     ops.And: "and",
     ops.Or: "or",
@@ -30,7 +30,7 @@ _INTEGER_ATOMICS = {
 }
 
 
-def windows_overlap(scatter: Instr) -> bool:
+def _windows_overlap(scatter: Instr) -> bool:
     """Whether two windows can meet without being the same."""
     assert isinstance(scatter.op, ops.Scatter)
     moved = set(scatter.op.update_window_dims) - set(idioms.disjoint_update_dims(scatter))
@@ -54,7 +54,7 @@ def method_of(scatter: Instr, deterministic: bool) -> Method:
     if idioms.monoid(op.to_apply) and not (deterministic and scatter.shape.dtype.kind in ("float", "complex")):
         return "atomic"
     is_one_list = len(dims) - len(op.update_window_dims) == 1
-    return "runs" if op.indices_are_sorted and is_one_list and not windows_overlap(scatter) else "serial"
+    return "runs" if op.indices_are_sorted and is_one_list and not _windows_overlap(scatter) else "serial"
 
 
 class Scatter:

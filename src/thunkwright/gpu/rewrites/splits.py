@@ -55,7 +55,7 @@ def split_reduction(b: Builder, instr: Instr) -> Instr | None:
     pieces = _near_divisor(runs[d][1], min(wanted, runs[d][1]))
     wide, interleaved = idioms.accumulator_type(x.dtype), in_columns and d == reduced[-1]
     neutral = idioms.identity(combine, wide)
-    cut = _cut(x.to(wide).reshape(size for _, size in runs), d, pieces, x.scalar(neutral, wide), interleaved)
+    cut = _cut(x.to(wide).reshape(size for _, size in runs), d, pieces, Array(b, b.constant(neutral)), interleaved)
     partial = cut.reduce(combine, neutral, [r + (r > d or (r == d and not interleaved)) for r in reduced])
     last = ops.Reduce((d - reduced.index(d),), reducer(combine, wide))
     return partial.build(last, Array(b, instr.operands[1]).to(wide)).reshape(instr.shape.dims).to(x.dtype).instr
@@ -107,7 +107,7 @@ def split_running_sum(b: Builder, instr: Instr) -> Instr | None:
         window = [ops.WindowDim(n, low=n - 1) if k == dimension else ops.WindowDim(1) for k, n in enumerate(y.dims)]
         return y.build(dataclasses.replace(op, window=tuple(window)), start)
 
-    neutral = x.scalar(idioms.identity(combine, x.dtype))
+    neutral = Array(b, b.constant(idioms.identity(combine, x.dtype)))
     cut = _cut(x, d, _near_divisor(length, wanted), neutral)
     totals = cut.build(ops.Reduce((d + 1,), op.to_apply), neutral)
     shifted = totals.build(ops.Pad(tuple((1, -1, 0) if k == d else (0, 0, 0) for k in range(x.rank))), neutral)
