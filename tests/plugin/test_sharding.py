@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.plugin import DEVICES, on_plugin
@@ -60,3 +61,13 @@ def test_a_callback_runs_once_on_the_whole_array():
 @on_plugin
 def test_a_program_runs_on_the_device_of_its_argument():
     assert (jax.device_put(MATRIX, jax.devices()[2]) + 1).device == jax.devices()[2]
+
+
+@on_plugin
+def test_custom_partitioning():
+    double = custom_partitioning(lambda x: x * 2)
+    double.def_partition(
+        partition=lambda mesh, arguments, result: (mesh, lambda x: x * 3, result.sharding, (arguments[0].sharding,)),
+        sharding_rule="i j -> i j",
+    )
+    np.testing.assert_array_equal(jax.jit(double)(_sharded(P("rows"))), MATRIX * 3)  # the shards' own function ran

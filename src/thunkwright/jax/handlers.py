@@ -173,7 +173,7 @@ class _Api:
         return self._error(ctypes.string_at(args[0]), args[1] & 0xFF)
 
     def _read_error(self, args: Any) -> None:
-        args[1] = ctypes.cast(self.errors[args[0]][0], ctypes.c_void_p).value
+        args[1] = ctypes.cast(ctypes.c_char_p(self.errors[args[0]][0]), ctypes.c_void_p).value
         if words_at(ctypes.addressof(args) - 2 * WORD)[0] > 4 * WORD:  # older headers do not ask for the code
             ctypes.c_int32.from_address(ctypes.addressof(args) + 2 * WORD).value = self.errors[args[0]][1]
 

@@ -119,17 +119,14 @@ class _Contexts:
         return uses[0]
 
 
-class _ContextsOfAThread(_Contexts, threading.local):
-    pass
-
-
 _reading_context = _Contexts()  # not a thread's own, since JAX may compile each program on a new thread
 
 
 def reuse_ir_contexts() -> None:
-    """Newer versions of JAX do that themselves."""
+    """Newer versions of JAX do that themselves. Only on the main thread: freeing one with a thread of XLA's crashes."""
     if not hasattr(mlir, "_thread_local_context"):
-        mlir.make_ir_context = _ContextsOfAThread()
+        reused, main = _Contexts(), threading.main_thread().ident
+        mlir.make_ir_context = lambda: reused() if threading.get_ident() == main else ir_context()
 
 
 def stablehlo_text(code: bytes) -> str:
