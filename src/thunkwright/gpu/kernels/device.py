@@ -180,6 +180,7 @@ class DeviceKernel(Kernel):
     body: Callable[[DeviceFrame], None]  # type: ignore[assignment]
     threads: int = WARP  # whole warps
     repeatable: bool = True  # whether it gives the same bits in whatever order its threads run
+    resident: int = 1  # blocks that a processor's registers must hold at once
 
     @property
     def grid(self) -> tuple[int, int, int]:

@@ -62,7 +62,9 @@ class _Host:
     def launch(self, name: str, body: Callable[[DeviceFrame], None], blocks: int, threads: int) -> Launch:
         kernel = DeviceKernel(name, body, blocks, threads, all(x.repeatable for x in self.kernels.values()))
         names = ", ".join(dict.fromkeys(filter(None, (thunk.annotation for thunk in self._thunks))))
-        return Launch(kernel, list(self._read.values()), list(self._written.values()), annotation=names)
+        return Launch(
+            kernel, list(self._read.values()), list(self._written.values()), parts=self._thunks, annotation=names
+        )
 
 
 def _key(where: Slice) -> _Key:

@@ -24,7 +24,8 @@ def _module(kernel: DeviceKernel, target: Target) -> tuple[str, Target]:
     declared, code = definitions([fn])
     declared.pop(ROUND_TO_BF16, None)
     code = _ROUNDING.sub(r"\1.rounded = fptrunc \2 to bfloat\n\1 = bitcast bfloat \1.rounded to i16", code)
-    code = code.replace("define", "define ptx_kernel", 1).replace("#0", f'#0 "nvvm.reqntid"="{kernel.threads}"', 1)
+    bounds = f'"nvvm.reqntid"="{kernel.threads}"' + f' "nvvm.minctasm"="{kernel.resident}"' * (kernel.resident > 1)
+    code = code.replace("define", "define ptx_kernel", 1).replace("#0", f"#0 {bounds}", 1)
     if len(fn.parameters) > _MOST_PLAIN_PARAMETERS and int(target.cpu.removeprefix("sm_")) <= 90:
         target = dataclasses.replace(target, features=frozenset({"ptx81"}))
     lines = [f'target triple = "{target.triple}"', *declared.values(), code, "attributes #0 = { convergent nounwind }"]
