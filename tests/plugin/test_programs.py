@@ -32,7 +32,6 @@ PROGRAMS = {
     "scipy": jax.jit(lambda x: jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(_spd(x)), x)),
     "fft": jax.jit(jnp.fft.rfft2),
     "special": jax.jit(lambda x: (lax.lgamma(abs(x)), lax.digamma(abs(x) + 2))),
-    "platform": jax.jit(lambda x: lax.platform_dependent(x, cpu=jnp.negative, tpu=jnp.abs)),
 }  # fmt: skip
 
 
@@ -44,6 +43,13 @@ def test_results_are_those_of_the_cpu_backend(name):
     for x, y in zip(ours, theirs, strict=True):
         assert (x.device.platform, y.device.platform) == ("thunkwright", "cpu")
         np.testing.assert_allclose(x, y, rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("names", [["thunkwright", "cpu", "default"], ["default", "cpu"], ["cpu", "tpu"]])
+@on_plugin
+def test_platform_dependent_takes_our_branch_or_the_default_or_the_cpus(names):
+    branches = {name: jnp.negative for name in names} | {names[0]: jnp.square}
+    assert jax.jit(lambda x: lax.platform_dependent(x, **branches))(3.0) == 9
 
 
 @on_plugin

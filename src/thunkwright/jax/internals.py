@@ -15,6 +15,7 @@ with versions.relying_on(jax.__version__):
     from jax._src.array import ArrayImpl as ArrayImpl
     from jax._src.export._export import call_exported_p
     from jax._src.interpreters import mlir
+    from jax._src.lax.control_flow.conditionals import platform_index_p
     from jaxlib import _hlo, _jax, xla_client
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import stablehlo
@@ -71,13 +72,31 @@ def register_plugin(platform: str, capsule: object) -> None:
 def lower_as_for_cpu(platform: str, with_common_rule: Sequence[Any]) -> None:
     """Have JAX lower for `platform` as for the CPU, but for some primitives and those with a rule for `platform`."""
 
-    def call_exported(context: Any, *operands: Any, exported: Any, **parameters: Any) -> Any:
-        if platform in exported.platforms:
-            renamed = {platform: "cpu", "cpu": platform}
-            exported = dataclasses.replace(exported, platforms=tuple(renamed.get(x, x) for x in exported.platforms))
-        return _common_rules[call_exported_p].rule(context, *operands, exported=exported, **parameters)
+    def swapped(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple({platform: "cpu", "cpu": platform}.get(name, name) for name in names)
 
-    common = [(call_exported_p, call_exported), *((p, _common_rules[p].rule) for p in with_common_rule)]
+    def of_exported(exported: Any) -> Any:
+        is_for_us = platform in exported.platforms
+        return dataclasses.replace(exported, platforms=swapped(exported.platforms)) if is_for_us else exported
+
+    def of_branches(branches: Any) -> Any:
+        """`platform_dependent` takes our branch or the default, as on any platform, and the CPU's as a last resort."""
+        has_own = any(names is None or platform in names for names in branches)
+        return tuple(names and swapped(names) for names in branches) if has_own else branches
+
+    def editing(primitive: Any, key: str, edit: Callable[[Any], Any]) -> tuple[Any, Callable[..., Any]]:
+        def rule(context: Any, *operands: Any, **parameters: Any) -> Any:
+            edited = {key: edit(parameters[key])} if parameters.get(key) else {}
+            return _common_rules[primitive].rule(context, *operands, **parameters | edited)
+
+        return primitive, rule
+
+    common = [
+        editing(call_exported_p, "exported", of_exported),
+        editing(platform_index_p, "platforms", of_branches),
+        editing(jax.lax.cond_p, "branches_platforms", of_branches),
+        *((primitive, _common_rules[primitive].rule) for primitive in with_common_rule),
+    ]
 
     def lower(*arguments: Any, **named: Any) -> Any:
         if tuple(named["platforms"]) == (platform,):
