@@ -48,7 +48,7 @@ def test_results_are_those_of_the_cpu_backend(name):
 @pytest.mark.parametrize("names", [["thunkwright", "cpu", "default"], ["default", "cpu"], ["cpu", "tpu"]])
 @on_plugin
 def test_platform_dependent_takes_our_branch_or_the_default_or_the_cpus(names):
-    branches = {name: jnp.negative for name in names} | {names[0]: jnp.square}
+    branches = dict.fromkeys(names, jnp.negative) | {names[0]: jnp.square}
     assert jax.jit(lambda x: lax.platform_dependent(x, **branches))(3.0) == 9
 
 
