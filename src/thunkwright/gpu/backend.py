@@ -71,7 +71,7 @@ def print_loops(module: Module) -> str:
 class KernelEmitter:
     """The launches for an instruction that our own kernels run."""
 
-    def __init__(self, target: Target, options: Options) -> None:
+    def __init__(self, options: Options) -> None:
         self._deterministic = options.deterministic
         self._implementations: dict[Hashable, Implementation] = {}
         self._rng_state = rng_state()

@@ -35,7 +35,7 @@ class GpuEmitter:
         libraries: Libraries,
         on_host: Callable[[Instr], HostFunction | None],
     ) -> None:
-        self._kernels, self._libraries, self._on_host = KernelEmitter(target, options), libraries, on_host
+        self._kernels, self._libraries, self._on_host = KernelEmitter(options), libraries, on_host
         self._architecture = int(target.cpu.removeprefix("sm_"))
         self._grid = DeviceGrid.of(module.attributes)
         self._started: dict[Instr, Call] = {}

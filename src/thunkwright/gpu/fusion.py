@@ -8,6 +8,7 @@ from thunkwright.fusion.groups import Cut, Facts, Group
 from thunkwright.fusion.stages import Stage
 from thunkwright.fusion.tiling import Tiling
 from thunkwright.gpu.kernels import teams
+from thunkwright.gpu.kernels.points import UNROLLED_FOLD
 from thunkwright.gpu.kernels.rows import LONG_FOLD
 from thunkwright.ir import Instr
 from thunkwright.loops import idioms
@@ -65,15 +66,18 @@ class DeviceGroup(Group):
             lying[axis] += size * (along_row or axis is not None)
         minor = max(lying, key=lying.__getitem__, default=None)
         has_scan = any(stage.kind == "prefix" for stage in self.stages)
-        across = length <= 4 or minor is not None
+        across = length <= teams.SHORT_ROW or minor is not None
         team = across and teams.team_across(rows, 1 if has_scan else length, 1, local_bytes)
         team = team or teams.team_along(rows, length, 1, local_bytes)
-        strays = [axis not in (minor, None) or along and length > 4 if team.across else axis is not None and length > 1
-                  for _, axis, along in transfers]  # fmt: skip
-        folds = [stage for stage in self.stages if math.prod(stage.reduced) > 16]
+        folds = [stage for stage in self.stages if math.prod(stage.reduced) > UNROLLED_FOLD]
         tiled = all(inner == 1 for inner, _ in shapes) and len(folds) == 1 and is_product(folds[0].main)
-        penalty = 1 if tiled or len(self.stages) == 1 else _SCATTERED
-        moved = sum(size * (penalty if stray else 1) for (size, _, _), stray in zip(transfers, strays, strict=True))
+        moved = 0
+        for size, axis, along_row in transfers:
+            if team.across:
+                strays = axis not in (minor, None) or (along_row and length > teams.SHORT_ROW)
+            else:
+                strays = axis is not None and length > 1
+            moved += size * (_SCATTERED if strays and len(self.stages) > 1 and not tiled else 1)
         points = sum(rows * inner * fold for inner, fold in shapes) / (_TILED_SPEEDUP if tiled else 1)
         turns = sum(_turns(stage, *shape, team.size) for stage, shape in zip(self.stages, shapes, strict=True))
         return _STAGE * len(self.stages) + _STEP * turns + _busy_time(moved, points, rows * team.size)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support.gpu import APART, entry
+from support.gpu import APART, COUNTED_AT_RUN_TIME, entry, loop, run_loop
 from support.skeletons import PROGRAMS, kernels, program, running_sum, scatter, small_integers
 
 import thunkwright as tw
@@ -78,6 +78,15 @@ def test_atomic_addition_keeps_subnormals(gpu_backend):
 def test_a_small_loop_is_one_launch(gpu_backend):
     executable = agreeing(PROGRAMS["small loop"][0], gpu_backend)
     assert len(kernels(executable)) == 1 and not any(isinstance(x, While) for x in executable.thunks.walk())
+
+
+def test_a_narrow_loop_within_a_wide_one(gpu_backend):
+    before = loop("inner", "next = add(value, value)", limit=COUNTED_AT_RUN_TIME, state="f32[3]")
+    step = "head = slice(value), slice={[0:3]}", *run_loop("inner", "i", "head", "grown", "f32[3]")
+    step += "rest = slice(value), slice={[3:300]}", "next = concatenate(rest, grown), dimensions={0}"
+    before += loop("outer", *step, state="f32[300]")
+    text = program("T[300]", "s32[]", *run_loop("outer", "p1", "p0", "y", "f32[300]"), before=before)
+    assert [kernel.name for kernel in kernels(agreeing(text, gpu_backend))] == ["loop"]
 
 
 def test_independent_kernels_share_a_launch_and_dependent_ones_do_not(gpu_backend):

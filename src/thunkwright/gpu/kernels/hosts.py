@@ -54,6 +54,9 @@ class _Host:
     def pointer(self, frame: DeviceFrame, where: Slice, dtype: DType = U8) -> DevicePointer:
         return frame.argument(self._numbers[_key(where)], dtype)
 
+    def arguments(self, frame: DeviceFrame) -> list[DevicePointer]:
+        return [frame.argument(number, U8) for number in self._numbers.values()]
+
     def run(self, frame: DeviceFrame, thunk: Thunk, thread: Value, block: Value) -> GuestFrame:
         kernel, arguments = self.kernels[thunk], [self.pointer(frame, x) for x in (*thunk.reads, *thunk.writes)]
         kernel.body(guest := GuestFrame(frame, arguments, thread.to(S32), block.to(S32), kernel.threads))
@@ -88,10 +91,15 @@ def side_by_side(thunks: Sequence[Thunk]) -> Launch:
 def in_turn(thunks: Sequence[Thunk], cooperates: Callable[[DeviceKernel], bool]) -> Launch:
     """For launches, copies, and loops and branches of those. The blocks of a kernel that `cooperates` take turns."""
     host = _Host(thunks)
-    kernels = host.kernels.values()
-    wanted = [x.threads if cooperates(x) else max(x.threads, min(x.tasks * x.threads, HOST_THREADS)) for x in kernels]
-    threads, name = max(wanted, default=WARP), "loop" if any(isinstance(x, While) for x in thunks) else "sequence"
+    threads = _threads_for(thunks, cooperates)
+    name = "loop" if any(isinstance(thunk, While) for thunk in thunks) else "sequence"
     return host.launch(name, lambda frame: _Turns(host, frame, threads, cooperates).run(thunks), 1, threads)
+
+
+def _threads_for(thunks: Sequence[Thunk], cooperates: Callable[[DeviceKernel], bool]) -> int:
+    kernels = filter(None, (kernel_of(inner) for thunk in thunks for inner in thunk.walk()))
+    wanted = (x.threads if cooperates(x) else max(x.threads, min(x.tasks * x.threads, HOST_THREADS)) for x in kernels)
+    return max(wanted, default=WARP)
 
 
 class _Turns(NamedTuple):
@@ -119,6 +127,13 @@ class _Turns(NamedTuple):
         return value
 
     def _loop(self, loop: While) -> None:
+        frame, threads = self.frame, _threads_for([loop], self.cooperates)
+        if threads < self.threads:  # the other warps wait once, and not at each barrier of each turn
+            with frame.fn.when(frame.thread < threads):
+                few = GuestFrame(frame, self.host.arguments(frame), frame.thread, frame.block, threads)
+                self._replace(frame=few, threads=threads)._loop(loop)
+            frame.barrier()
+            return
         if loop.trip_count is not None:
             with self.frame.fn.loop(0, loop.trip_count):
                 self.run([loop.body])

@@ -62,7 +62,7 @@ def stage_roots(stage: Stage) -> list[Expr]:
 
 def accesses(stage: Stage) -> list[Access]:
     loads = [x for x in in_order(stage_roots(stage)) if isinstance(x, Load)]
-    return [Access(x.buffer, x.offset) for x in (*loads, *stores_of(stage))]  # type: ignore[attr-defined]
+    return [Access(x.buffer, x.offset) for x in loads] + [Access(x.buffer, x.offset) for x in stores_of(stage)]
 
 
 def shared_folds(stage: Stage) -> list[Fold]:
@@ -102,7 +102,9 @@ class Rows:
         rows, length = self.rows.size, max(map(size_of, inner))
         along = {var for loops in inner for var in loops}
         local_bytes = sum(buffer.bytes for buffer in self.written if buffer.space == "local")
-        if length <= 4 or (minor and self._contiguous[minor] > sum(self._contiguous[var] for var in along)):
+        if length <= teams.SHORT_ROW or (
+            minor and self._contiguous[minor] > sum(self._contiguous[var] for var in along)
+        ):
             width = math.gcd(self._width({minor} if minor else set(), rows * length), self.rows.minor)
             has_scan = any(isinstance(stage, Prefix) for stage in self.stages)
             if team := teams.team_across(rows, 1 if has_scan else length, width, local_bytes):

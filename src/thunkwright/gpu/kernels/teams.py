@@ -11,6 +11,7 @@ BLOCK = 128  # threads, unless a team needs more
 PROCESSORS = 132  # of a large device
 BUSY = PROCESSORS * 1024  # threads that keep it busy
 LOCAL_BYTES = 40 << 10  # of shared memory, for the rows of a block
+SHORT_ROW = 4  # elements, which one thread takes whichever way they lie
 MOST_TURNS = 8  # vectors of a row that a thread keeps in registers
 EXCHANGE_BYTES = 48  # that each member may bring to a reduction
 _COLUMN_BLOCK = 512
