@@ -21,6 +21,7 @@ _EXACT_XLA = {  # its optimisations that change values are off
     "xla_allow_excess_precision": False,
     "xla_backend_optimization_level": 0,
     "xla_cpu_enable_fast_min_max": False,
+    "xla_cpu_experimental_ynn_fusion_type": "",  # that library's maximum loses NaN
     "xla_disable_hlo_passes": "algsimp,fusion,constant_folding,simplify-fp-conversions",
 }
 

@@ -105,7 +105,7 @@ def test_an_output_serves_as_the_next_input(name, dtype):
         ("--input x.npy missing.npy", "cannot read missing.npy"),
         ("--input p.hlo", "not a whole .npy"),
         ("--input x.npy wide.npy", "parameter 1 (y) is f32[3], but was given f64[3]"),
-        ("--backend cuda", "error[unsupported]"),
+        ("--backend cuda-sim --set guard_pages=true", "error[unsupported]"),
         ("--set collective_timeout=0", "a number of seconds"),
         ("--set thread=1", "did you mean threads?"),
         ("--passes dec", "did you mean dce?"),

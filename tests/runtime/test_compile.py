@@ -20,7 +20,7 @@ ENTRY main {
 }
 """
 X = np.arange(4, dtype=np.float32)
-backends = pytest.mark.parametrize("backend", compiler.BACKENDS)
+backends = pytest.mark.parametrize("backend", ["cpu", "interpreter", "cuda-sim"])
 
 
 @backends
@@ -57,7 +57,7 @@ def test_bad_requests(program, options, message):
     assert gc.isenabled()
 
 
-@backends
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"])  # a GPU refuses it at the call
 def test_a_program_too_large_for_memory_is_refused_when_it_is_compiled(backend):
     with pytest.raises(tw.Error, match=rf"needs .*\({4 << 44} bytes\) of memory, and there is only"):
         tw.compile(f"ENTRY e {{ ROOT x = f32[{1 << 22},{1 << 22}] iota(), iota_dimension=0 }}", backend)
