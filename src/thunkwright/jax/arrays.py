@@ -30,7 +30,7 @@ def reader(aval: Any, dtype: np.dtype[Any]) -> Callable[[Any], Array]:
 def writer(aval: Any, may_be_donated: bool) -> Callable[[Array], Any]:
     """From a result to the value of type `aval` that `jax.jit` would give."""
     if _is_key(aval):
-        return lambda data: jax.random.wrap_key_data(data, impl=aval.dtype._impl)
+        return lambda data: jax.random.wrap_key_data(data, impl=internals.key_implementation(aval))
     if aval.dtype == jax.dtypes.float0:
         return lambda _: np.zeros(aval.shape, aval.dtype)
     make = internals.array_maker(aval)

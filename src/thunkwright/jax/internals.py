@@ -43,6 +43,10 @@ def hoisted_constants(lowered: Any) -> list[Any]:
     return list(lowered._lowering.const_args)
 
 
+def key_implementation(aval: Any) -> Any:
+    return aval.dtype._impl
+
+
 def array_maker(aval: Any) -> Callable[[Any], Any]:
     """Wraps NumPy arrays as `aval`, uncopied. `jax.device_put` takes ten times as long, and drops a weak type."""
     devices = jax.local_devices(backend="cpu")[:1]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
+import jaxlib
 
 from thunkwright import cache, text
 from thunkwright.compiler.identity import runtime_key
@@ -54,7 +54,7 @@ def translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
     if cache.folder() is None or any(target in code for target in _CALLS_TO_PARTITIONERS):
         return _translate(code, options, with_metadata)
     grid = settings.replicas, settings.partitions, settings.partitioning
-    key = runtime_key(f"translation {jax.lib.__version__} {grid} {with_metadata} {hashlib.sha256(code).hexdigest()}")
+    key = runtime_key(f"translation {jaxlib.__version__} {grid} {with_metadata} {hashlib.sha256(code).hexdigest()}")
     if entry := cache.read(key):
         kinds, (source, partitioned) = entry
         return Translation(str(source, "utf-8"), bytes(partitioned), kinds)
