@@ -224,6 +224,20 @@ def test_a_nan_stays_in_its_row_and_column_in_bf16(library, depth, contracted):
 
 
 @each_library
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(("depth", "columns"), [(2, 20), (7, 20), (8, 20), (33, 2), (66, 3)])
+@pytest.mark.parametrize("contracted", [0, 1])
+def test_zero_times_infinity_is_nan_at_every_depth(library, dtype, depth, columns, contracted):
+    rows, weights = max(depth, 9), f"{columns},{depth}" if contracted else f"{depth},{columns}"
+    line = f"d = {dtype}[{rows},{columns}] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{{contracted}}}"
+    text = program({"x": f"{dtype}[{rows},{depth}]", "w": f"{dtype}[{weights}]"}, line)
+    x, w = whole_numbers(text)
+    np.fill_diagonal(x, np.inf)
+    executable = check(text, [x, np.zeros_like(w)], libraries=library, guard_pages=True)
+    assert dtype == "bf16" or custom_fusions(executable.module)
+
+
+@each_library
 def test_a_bias_for_each_row_of_a_batch(library):
     text = program(
         {"x": "f32[4,29,77]", "w": "f32[143,77]", "b": "f32[29]", "c": "f32[29,143]"},

@@ -4,7 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_uint32, c_void_p
+from ctypes import byref, c_float, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ _TYPES = {"f32": 1, "bf16": 14}
 _SUM, _INPUT, _OUTPUT, _INTERNAL, _TRANSPOSE_RIGHT, _NO_FUSION = 0, 1, 2, 0xFFFFFFFF, 1, 0x80000000
 _MOST_DIMS = 6
 _READS_PAST = 16  # bytes
+_DEPTH_STEP = 4  # the most elements of a contraction that a kernel takes at once
 _SHORTEST_SIDE, _FEWEST_MAPPED, _FEWEST_REDUCED = 8, 64, 32768
 
 
@@ -88,9 +89,7 @@ def _runtimes(api: Api, nodes: list[Node], count: int, owner: object) -> list[in
             role = (
                 (external.index(number), _OUTPUT if node.inputs else _INPUT) if number in external else (_INTERNAL, 0)
             )
-            shape = _TYPES[node.dtype], len(node.dims), words(node.dims)
-            api("xnn_define_tensor_value", subgraph, *shape, None, *role, byref(value := c_uint32()))
-            values.append(value.value)
+            values.append(_tensor(api, subgraph, node.dtype, node.dims, role))
             if node.inputs:
                 _define(api, subgraph, node, nodes, [values[x] for x in (*node.inputs, number)])
         runtimes = []
@@ -104,10 +103,30 @@ def _runtimes(api: Api, nodes: list[Node], count: int, owner: object) -> list[in
         api.function("xnn_delete_subgraph")(subgraph)
 
 
+def _tensor(api: Api, subgraph: c_void_p, dtype: str, dims: list[int], role: tuple[int, int]) -> int:
+    shape = _TYPES[dtype], len(dims), words(dims)
+    api("xnn_define_tensor_value", subgraph, *shape, None, *role, byref(value := c_uint32()))
+    return value.value
+
+
+def _in_whole_steps(api: Api, subgraph: c_void_p, operand: Node, value: int, axis: int) -> int:
+    """Pads with zeros. In a partial step some kernels skip each zero weight, and so lose 0 times NaN or infinity."""
+    after = [-size % _DEPTH_STEP * (d == axis) for d, size in enumerate(operand.dims)]
+    if not any(after):
+        return value
+    dims = [size + extra for size, extra in zip(operand.dims, after, strict=True)]
+    padded = _tensor(api, subgraph, operand.dtype, dims, (_INTERNAL, 0))
+    api("xnn_define_static_constant_pad", subgraph, words([0] * len(dims)), words(after), c_float(0), value, padded, 0)
+    return padded
+
+
 def _define(api: Api, subgraph: c_void_p, node: Node, nodes: list[Node], values: list[int]) -> None:
     if node.opcode == "dot":
-        transposed = node.fields["rhs_contracting_dims"] == [len(nodes[node.inputs[1]].dims) - 1]
-        api("xnn_define_batch_matrix_multiply", subgraph, *values, _TRANSPOSE_RIGHT * transposed)
+        (lhs, rhs), [rhs_axis] = (nodes[x] for x in node.inputs), node.fields["rhs_contracting_dims"]
+        left = _in_whole_steps(api, subgraph, lhs, values[0], len(lhs.dims) - 1)
+        right = _in_whole_steps(api, subgraph, rhs, values[1], rhs_axis)
+        flags = _TRANSPOSE_RIGHT * (rhs_axis == len(rhs.dims) - 1)
+        api("xnn_define_batch_matrix_multiply", subgraph, left, right, values[2], flags)
     elif node.opcode == "reduce":
         axes = sorted(node.fields["dimensions"])
         api("xnn_define_static_reduce", subgraph, _SUM, len(axes), words(axes), *values, 0)
