@@ -97,7 +97,9 @@ class _Runner:
         if self._backend.startswith("cuda"):
             from thunkwright.gpu.runtime.calls import run_together  # only a user of GPUs pays for the import
 
-            return run_together(self._backend, lambda own: local.Cluster(*self._settings).run(self._one, own), arguments)
+            return run_together(
+                self._backend, lambda own: local.Cluster(*self._settings).run(self._one, own), arguments
+            )
         # Devices may have been given the same array, which none of them may then overwrite.
         owned = [[copy.deepcopy(x) if n in self._donated else x for n, x in enumerate(given)] for given in arguments]
         return local.Cluster(*self._settings).run(self._one, owned)

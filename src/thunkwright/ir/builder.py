@@ -12,7 +12,7 @@ from thunkwright.ir.shapes import Shape
 
 
 class Builder:
-    """New instructions take the location, metadata, scheduling group and stream of `origin`, which they stand in for."""
+    """New instructions take the location, metadata, scheduling group and stream of `origin`, their source."""
 
     def __init__(self, computation: Computation, origin: Instr | None = None) -> None:
         self.computation = computation

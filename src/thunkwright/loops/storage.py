@@ -65,4 +65,4 @@ def logical_array(data: NDArray[np.uint8], shape: Shape) -> NDArray[Any]:
         return elements.reshape([dims[d] for d in order]).transpose(np.argsort(order).tolist())
     index: Any = np.indices(dims, sparse=True)  # they take the same arithmetic as an `Affine`
     placed, sizes = _in_panels(index, dims, layout)
-    return elements.reshape(sizes)[tuple(placed)]
+    return np.asarray(elements.reshape(sizes)[tuple(placed)])

@@ -135,7 +135,8 @@ class _Rebuilt:
                 parameter = b.computation.add(instr.op, (), static_shape(shape), like=instr)
                 values[instr] = _unpacked(Array(b, parameter), shape)
             else:
-                values[instr] = self._visit(Site(b, instr, _with_static_callees(instr)), [values[x] for x in instr.operands])
+                site = Site(b, instr, _with_static_callees(instr))
+                values[instr] = self._visit(site, [values[x] for x in instr.operands])
         self.result = values[original.root]
 
     def finish(self, shape: Shape) -> Computation:
