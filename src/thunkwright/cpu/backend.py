@@ -91,7 +91,8 @@ def fingerprint(instr: Instr) -> Hashable:
     if not isinstance(instr.op, ops.Fusion):
         return instr.op, instr.shape, *(operand.shape for operand in instr.operands)
     numbers = {inner: number for number, inner in enumerate(instr.op.calls.instructions)}
-    body = [(inner.op, inner.shape, *map(numbers.__getitem__, inner.operands)) for inner in numbers]
+    # The opcode is there for the hash: ops with equal fields, such as add and multiply, hash alike.
+    body = [(inner.op.opcode, inner.op, inner.shape, *map(numbers.__getitem__, inner.operands)) for inner in numbers]
     return instr.attributes["backend_config"], *body
 
 
