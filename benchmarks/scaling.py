@@ -1,7 +1,7 @@
-"""How compile time grows with the number of instructions: python -m benchmarks.scaling [COUNT ...]"""
+"""How compile time grows with the number of instructions."""
 
+import argparse
 import os
-import sys
 import time
 from collections.abc import Iterator
 
@@ -41,7 +41,9 @@ def compile_seconds(lines: Iterator[str]) -> float:
 
 
 def main() -> None:
-    counts = [int(word) for word in sys.argv[1:]] or [1000, 10_000, 100_000]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("counts", nargs="*", type=int, default=[1000, 10_000, 100_000], help="numbers of instructions")
+    counts = parser.parse_args().counts
     compile_seconds(layers(10))
     for graph in (chain, there_and_back, layers):
         print(f"{graph.__name__:16}", *(f"{n}: {compile_seconds(graph(n)):.2f} s " for n in counts), flush=True)
