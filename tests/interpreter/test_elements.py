@@ -8,7 +8,7 @@ import pytest
 
 from thunkwright.interpreter import evaluate
 from thunkwright.ir import Shape, define, dtypes, ops
-from thunkwright.ir.dtypes import BF16, C64, F8E4M3FN, F16, F32, F64, S4, S8, S32, S64, U4, U8, U32, U64
+from thunkwright.ir.dtypes import BF16, C64, F8E4M3FN, F8E8M0FNU, F16, F32, F64, S4, S8, S32, S64, U4, U8, U32, U64
 
 pytestmark = pytest.mark.filterwarnings("error")
 NAN, INF = math.nan, math.inf
@@ -30,6 +30,8 @@ def run(op, dtype, *operands, result=None):
         (ops.Add(), S4, ([7, -8], [1, -1]), [-8, 7]),
         (ops.Power(), S32, ([2, 1, -1, -1, 0, 3], [-1, -5, -3, -2, 0, 21]), [0, 1, -1, 1, 1, 3**21 % 2**32]),
         (ops.Power(), F32, ([-0.0, -INF, NAN], [0.5, 0.5, 0]), [0.0, INF, 1.0]),
+        (ops.Power(), F8E8M0FNU, ([2.0**-100, 2.0**-70, 4], [2, 2, 2]), [NAN, 2.0**-127, 16.0]),
+        (ops.Atan2(), F8E8M0FNU, ([2.0**-100, 2.0**-100], [2.0**100, 4]), [NAN, 2.0**-102]),
         (ops.ShiftLeft(), S8, ([1, 1, 1], [7, 8, -1]), [-128, 0, 0]),
         (ops.ShiftRightLogical(), S4, ([-1, -1], [1, 4]), [7, 0]),
         (ops.ShiftRightArithmetic(), U8, ([128, 128, 127], [1, 200, 200]), [192, 255, 0]),

@@ -86,7 +86,13 @@ _COMPARISONS: dict[str, Function] = {
 
 
 def _computed(function: Function, promote: Callable[[Array], Array]) -> Rule:
-    return lambda op, step, *operands: convert(function(*map(promote, operands)), step.dtype)
+    def compute(op: ops.Op, step: Step, *operands: Array) -> Array:
+        result = function(*map(promote, operands))
+        if step.dtype.is_float and step.dtype.bits < 32:
+            result = convert(result, dtypes.F32)  # what underflows there is NaN in f8e8m0fnu, which has no zero
+        return convert(result, step.dtype)
+
+    return compute
 
 
 RULES.update({op_class: _computed(function, widen) for op_class, function in _EXACT.items()})
