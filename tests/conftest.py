@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from thunkwright import provenance
 from thunkwright.native import llvm
 
 llvm.always_verify = True
@@ -14,6 +15,7 @@ os.environ["THUNKWRIGHT_OPTIONS"] = "libraries=none"  # so that no timing decide
 @pytest.fixture
 def cache_folder(tmp_path, monkeypatch):
     """Turns the disk cache on, in a folder of its own that does not exist yet."""
+    monkeypatch.setattr(provenance, "has_users_rules", False)  # an earlier test may have added one
     monkeypatch.setenv("THUNKWRIGHT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -1,5 +1,6 @@
 """thunkwright: a compiler for HLO and StableHLO, in Python."""
 
+from thunkwright import provenance  # noqa: F401  # first, to see the source files before any other is read
 from thunkwright.compiler import compile, to_device
 from thunkwright.custom_calls import register_custom_call
 from thunkwright.errors import Error

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from thunkwright import provenance
 from thunkwright.custom_calls.registry import PythonCall, python_function
 from thunkwright.ir import Shape, dtypes
 from thunkwright.native.linker import Code
@@ -28,6 +29,8 @@ LIMIT_BYTES = 1 << 30
 LEAST_CHARGE = 128 << 10  # for an entry, however small, so that their number is bounded too
 
 _MAGIC = b"thunkwright cache 1\n"
+_OFF = ("off", "0", "false", "no", "none")
+_ON = ("on", "1", "true", "yes")
 _SUFFIX = ".twc"
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\w*\.twc")
 _SCALARS = (bool, int, float, str)
@@ -39,9 +42,11 @@ Blob = bytes | memoryview
 
 def folder() -> Path | None:
     """None if the cache is off."""
-    chosen = os.environ.get("THUNKWRIGHT_CACHE")
-    if chosen:
-        return None if chosen.lower() == "off" else Path(os.path.expanduser(chosen))
+    chosen = os.environ.get("THUNKWRIGHT_CACHE", "").strip()
+    if chosen.lower() in _OFF:
+        return None
+    if chosen and chosen.lower() not in _ON:
+        return Path(os.path.expanduser(chosen))
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "thunkwright")
     return default if default.is_absolute() else None
 
@@ -55,7 +60,7 @@ def _checksum(key: str, parts: Iterable[Blob]) -> bytes:
 
 def read(key: str) -> tuple[Any, list[memoryview]] | None:
     """The header and the blobs of an entry, if it is there and sound."""
-    if (home := folder()) is None:
+    if (home := folder()) is None or not provenance.is_source_as_imported():
         return None
     try:
         with open(home / (key + _SUFFIX), "rb") as file:
@@ -78,7 +83,7 @@ def write(key: str, header: Any, blobs: Sequence[Blob]) -> None:
     text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
     parts = [len(text).to_bytes(8, "little"), text, *blobs]
     size = sum(map(len, parts))
-    if (home := folder()) is None or size > LIMIT_BYTES // 4:
+    if (home := folder()) is None or size > LIMIT_BYTES // 4 or not provenance.is_source_as_imported():
         return
     with contextlib.suppress(OSError):
         home.mkdir(0o700, parents=True, exist_ok=True)

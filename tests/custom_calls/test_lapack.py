@@ -4,9 +4,11 @@ import ctypes
 import functools
 import inspect
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import thunkwright as tw
 from thunkwright.custom_calls.lapack import library
@@ -160,3 +162,21 @@ def test_a_call_that_does_not_fit_is_refused(operand, result, config, complaint,
     call = f'custom-call(a), custom_call_target="lapack_spotrf_ffi", backend_config={config}'
     with pytest.raises(tw.Error, match=complaint):
         tw.compile(f"ENTRY main {{\n a = {operand} parameter(0)\n ROOT r = {result} {call}\n}}", backend=backend)
+
+
+def test_threaded_factorisations_of_several_callers_and_of_scipy_do_not_disturb_each_other():
+    a = matrices(np.float64, 300, 300)
+    a = a @ a.T + np.eye(300)
+    with jax.enable_x64():
+        eigh = tw.compile(jax.jit(linalg.eigh).lower(a).as_text(), threads=2)
+    jobs = [lambda: eigh(a)[1], lambda: scipy.linalg.eigh(a)[0], lambda: scipy.linalg.lu_factor(a)[0]]
+    expected = [job() for job in jobs]
+    with ThreadPoolExecutor(4) as pool:
+        for got, wanted in zip(pool.map(lambda job: job(), jobs * 4), expected * 4, strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-8)
+
+
+def test_a_scipy_with_64_bit_integers_is_refused(monkeypatch):
+    monkeypatch.setattr(library, "_capsule_name", lambda capsule: b"void (int64_t *, double *, int64_t *)")
+    with pytest.raises(tw.Error, match="32-bit integers"):
+        library.address.__wrapped__("dgetrf")

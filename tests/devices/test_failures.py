@@ -3,17 +3,23 @@
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 from support.devices import backends, branching, program
 
 import thunkwright as tw
+from thunkwright.devices import crew
 
 X = np.arange(4, dtype=np.float32)
 TOTAL = "total = f32[4] all-reduce(v), to_apply=combine"
 SWAP = "swap = f32[4] collective-permute(v), source_target_pairs={{0,1},{1,0}}"
 PAIRS = "channel_id=1, frontend_attributes={_xla_send_recv_source_target_pairs={{0,1},{1,0}}}"
+ENDLESS = """HloModule m, replica_count=2
+more { x = f32[] parameter(0)  zero = f32[] constant(0)  ROOT c = pred[] compare(x, zero), direction=GT }
+step { x = f32[] parameter(0)  ROOT y = f32[] cosine(x) }
+ENTRY e { x = f32[] parameter(0)  ROOT y = f32[] while(x), condition=more, body=step }"""
 FED_SUM = program(
     "t = token[] after-all()",
     "fed = (f32[4], token[]) infeed(t)",
@@ -123,3 +129,16 @@ def test_rows_out_of_range(backend):
     executable = tw.compile(program("x = f32[4] parameter(0)", "n = s32[2] parameter(1)", line, replicas=2), backend)
     with pytest.raises(tw.Error, match="on device 1 sends 3 rows from 3 of 4"):
         executable.run_replicated([(X, np.int32([1, 1])), (X, np.int32([0, 3]))])
+
+
+@backends
+def test_ctrl_c_stops_devices_that_only_compute(backend):
+    exe = tw.compile(ENDLESS, backend)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        exe.run_replicated([(np.float32(1),)] * 2)
+    threads = [thread for thread in threading.enumerate() if thread.name == "thunkwright-device"]
+    deadline = time.monotonic() + 30
+    while len(crew._idle) < len(threads) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert len(crew._idle) == len(threads)

@@ -145,6 +145,14 @@ def test_attention_drops_the_same_weights_both_ways():
     check("__cudnn$fmhaSoftmaxDropoutBackward", inputs, back(*heads_first(do)), config)
 
 
+def test_each_call_of_attention_drops_other_weights():
+    q, k = normals((1, 8, 1, 8), (1, 8, 1, 8))
+    v, config = np.eye(8, dtype=np.float32).reshape(q.shape), attention_config(dropout_rate=0.25, seed="3")
+    results = [*heads_first(q), np.zeros((1, 1, 8), np.float32)]
+    exe = tw.compile(call("__cudnn$fmhaSoftmaxDropout", [q, k, v], results, config))
+    assert len({(exe(q, k, v)[0] == 0).tobytes() for _ in range(5)}) == 5
+
+
 def test_f8_attention_applies_its_scales():
     q, k, v, do = heads_first(*normals(*[(1, 2, 4, 3)] * 4))
     two, half = np.full((1, 1, 1, 1), 2, np.float32), np.full((1, 1, 1, 1), 0.5, np.float32)

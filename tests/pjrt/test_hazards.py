@@ -122,6 +122,20 @@ def test_ctrl_c_ends_an_endless_loop(place):
     jax.effects_barrier()
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+@on_plugin
+def test_the_exception_of_a_signals_handler_keeps_its_type(devices):
+    def time_out(*_):
+        raise TimeoutError
+
+    spin = jax.pmap(lambda x: jax.lax.while_loop(lambda x: x > 0, jnp.cos, x))
+    spin(np.zeros(devices)).block_until_ready()
+    signal.signal(signal.SIGALRM, time_out)
+    with pytest.raises(TimeoutError):
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        spin(np.ones(devices)).block_until_ready()
+
+
 @on_plugin
 def test_ctrl_c_at_any_moment_arrives_as_itself():
     """JAX's own Python is not safe against it, so this only aims at calls and compiles."""

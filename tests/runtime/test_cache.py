@@ -1,6 +1,8 @@
 import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +24,8 @@ ENTRY main {
   ROOT all = ((f32[4]), f32[4]) tuple(inner, c)
 }
 """
+NEGATIONS = "ENTRY e { x = s32[] parameter(0) c = s32[] constant(5) a = s32[] negate(x) b = s32[] negate(c) "
+NEGATIONS += "ROOT y = s32[] add(a, b) }"
 X = np.full(4, 2, np.float32)
 
 
@@ -157,3 +161,44 @@ def test_a_new_process_neither_parses_nor_compiles(cache_folder):
     for warm in ("", "yes"):
         process = in_new_process(script, WARM=warm)
         assert process.stdout == "120.0\n", process.stderr
+
+
+@pytest.mark.parametrize("word", ["off", "0", "False", "no "])
+def test_words_that_mean_off_name_no_folder(word, monkeypatch):
+    monkeypatch.setenv("THUNKWRIGHT_CACHE", word)
+    assert cache.folder() is None
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        "from thunkwright.expand import expand_composite_ops as t; t.rule(ops.Negate)(lambda b, x: x.operands[0])",
+        "from thunkwright.passes import simplify as t; t.rule(ops.Negate)(lambda b, x: x.operands[0])",
+        "from thunkwright.interpreter.machine import rule; rule(ops.Negate)(lambda op, step, x: x)",
+    ],
+    ids=["expansion", "simplify", "interpreter"],
+)
+def test_a_users_rule_in_any_table_bypasses_it(addition, cache_folder):
+    script = f"""
+        import os, thunkwright
+        from thunkwright.ir import ops
+        if os.environ["ADDS"]:
+            {addition}
+        print(thunkwright.compile('{NEGATIONS}')(3))
+    """
+    before, changed, after = (int(in_new_process(script, ADDS=adds).stdout) for adds in ("", "yes", ""))
+    assert before == after == -8 != changed
+
+
+def test_source_that_changes_under_a_process_is_never_stored(cache_folder, tmp_path):
+    shutil.copytree(Path(tw.__file__).parent, tmp_path / "thunkwright")
+    script = """
+        import os, pathlib, thunkwright.codegen.elements as old
+        if os.environ["EDITS"]:
+            path = pathlib.Path(old.__file__)
+            path.write_text(path.read_text().replace("ops.Negate: operator.neg", "ops.Negate: lambda x: x + x"))
+        import thunkwright
+        print(thunkwright.compile("ENTRY e { x = s32[] parameter(0)  ROOT y = s32[] negate(x) }")(5))
+    """
+    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[1])])
+    assert [in_new_process(script, EDITS=edits, PYTHONPATH=path).stdout for edits in ("yes", "")] == ["-5\n", "10\n"]

@@ -9,6 +9,7 @@ from thunkwright.codegen.function import Function, Routine
 from thunkwright.ir.dtypes import S64
 from thunkwright.native import jit, symbols
 from thunkwright.runtime import host
+from thunkwright.runtime.core.language import Procedure
 from thunkwright.target import find_target, runs_here
 
 WORD = shape("s64")
@@ -79,3 +80,11 @@ def test_the_runtime_compiles_for_each_architecture(cpu, machine):
     for procedure in host.EXPORTS:
         user.use(procedure.routine)
     assert {image[18] for image in jit.build([user], user.target).objects} == {machine}  # ELF's e_machine
+
+
+def test_code_does_not_depend_on_what_was_built_before():
+    first, second = (Procedure(lambda fn: 1, "first_of_two"), Procedure(lambda fn: 2, "second_of_two"))
+    users = [Function(name, [], find_target()) for name in ("uses_both", "uses_one")]
+    first(users[0]), second(users[0]), second(users[1])
+    jit.build(users[:1], users[0].target)
+    assert not any(b"first_of_two" in image for image in jit.build(users[1:], users[1].target).objects)

@@ -6,7 +6,12 @@ import pytest
 from support.programs import Sketch, in_new_process, increment, shape
 
 import thunkwright as tw
+from thunkwright.codegen.kernel import Kernel
+from thunkwright.ir.dtypes import PRED, S64
 from thunkwright.runtime import host
+from thunkwright.runtime.core import blocks, driver
+from thunkwright.runtime.core.language import c_string
+from thunkwright.thunks.tree import Launch
 
 
 @pytest.mark.parametrize("count", [0, 1, 17, 40_000, 600_000])
@@ -27,14 +32,48 @@ def test_a_result_is_an_ordinary_array_that_outlives_its_executable():
     assert pickle.loads(pickle.dumps(result))[:5].tolist() == [4, 3, 2, 1, 0]
 
 
-def test_the_pool_is_bounded_and_empties_when_an_executable_goes():
-    exe, x = increment(1 << 18), np.zeros(1 << 18, np.float32)
+def test_the_pool_is_bounded_by_recent_use_and_empties_when_idle():
+    process = in_new_process("""
+        import time
+        from thunkwright.runtime import host
+        pool = host.start()
+        sizes = [int(20e6 * 1.2**step) for step in range(12)]
+        for size in sizes:
+            pool.empty(size)
+        print(pool.idle_bytes / sizes[-1])
+        deadline = time.monotonic() + 60
+        while pool.idle_bytes and time.monotonic() < deadline:
+            time.sleep(0.1)
+        print(pool.idle_bytes)
+    """)
+    kept, left = map(float, process.stdout.split())
+    assert 1 <= kept < 1.6 and left == 0
+
+
+def test_a_cycle_of_sizes_soon_maps_no_fresh_pages():
     pool = host.start()
-    results = [exe(x) for _ in range(100)]
-    results.clear()
-    assert 0 < pool.idle_bytes <= pool.limit_bytes
-    del exe
-    assert pool.idle_bytes == 0
+
+    def mappings_after_a_cycle():
+        for size in (50e6, 70e6, 100e6, 140e6):
+            pool.empty(int(size))
+        return int(pool._heap[blocks.Heap.words["mappings"]])
+
+    counts = [mappings_after_a_cycle() for _ in range(8)]
+    assert counts[-1] == counts[-2] or counts[-2] == counts[-3]  # a sweep may fall between two
+
+
+def test_a_kernel_that_fails_ends_the_run_with_an_error():
+    def give_up(frame):
+        with frame.fn.when(frame.argument(0, PRED)[0] & frame.task.eq(2)):
+            driver.fail(frame.run.to(S64), c_string(frame.fn, "no room"))
+        frame.argument(1, PRED)[0] = True
+
+    s = Sketch()
+    fails, y = s.parameter(shape("pred")), s.buffer("result", shape("pred"))
+    exe = s.load([Launch(Kernel("give_up", give_up, tasks=4), [fails], [y])], y)
+    with pytest.raises(tw.Error, match=r"error\[limit\]: no room"):
+        exe(True)
+    assert exe(False)
 
 
 def test_a_program_that_cannot_fit_is_refused_with_both_figures():

@@ -125,3 +125,24 @@ def test_ctrl_c_stops_endless_loops_and_exit_is_clean_with_one_still_running():
         threading.Thread(target=exe, args=[True], daemon=True).start()
     """)
     assert (process.stdout, process.stderr, process.returncode) == ("counted False\nkernel False\nwhile False\n", "", 0)
+
+
+@pytest.mark.parametrize("patience", [0, 30])
+def test_a_child_that_is_forked_during_a_compile_collects_garbage_and_compiles(patience):
+    process = in_new_process(f"""
+        import gc, os, threading, thunkwright
+        thunkwright.forking._PATIENCE_SECONDS = {patience}
+        text = "ENTRY e {{ x = s32[] parameter(0)  ROOT y = s32[] negate(x) }}"
+        inside, forked = threading.Event(), threading.Event()
+        def pause(module):
+            inside.set()
+            forked.wait(0.5)
+            return False
+        threading.Thread(target=lambda: thunkwright.compile(text, passes=[pause])).start()
+        inside.wait()
+        if os.fork() == 0:
+            print(gc.isenabled(), thunkwright.compile(text)(3), gc.isenabled(), flush=True)
+            os._exit(0)
+        forked.set(), os.wait()
+    """)
+    assert process.stdout == "True -3 True\n", process.stderr

@@ -1,12 +1,10 @@
 """From a module or its text to an executable. Each backend is a module here, imported on first use."""
 
 import functools
-import gc
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Protocol
 
+from thunkwright import forking
 from thunkwright.compiler.request import Request
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.ir import Module
@@ -27,7 +25,7 @@ class _Backend(Protocol):
 
 def compile(program: Module | str, backend: str | None = None, **options: Any) -> Executable:
     """Verify and compile a module, which is left as it was, or the text of one. `Options` lists the options."""
-    with _collector_paused():
+    with forking.compiling():
         request = _request(program, backend, options)
         if devices := request.may_involve_devices and importlib.import_module(f"{__name__}.devices"):
             request = devices.settled(request)
@@ -42,7 +40,7 @@ def compile(program: Module | str, backend: str | None = None, **options: Any) -
 
 def emit(program: Module | str, stage: str, backend: str | None = None, **options: Any) -> str:
     """The text of one of the `STAGES` of a compile. The target need not be one that this machine can run."""
-    with _collector_paused():
+    with forking.compiling():
         request = _request(program, backend, options)
         if request.may_involve_devices:
             request = importlib.import_module(f"{__name__}.devices").settled(request)
@@ -72,15 +70,3 @@ def _backend(name: str) -> _Backend:
     if name not in BACKENDS:
         raise unknown("backend", name, BACKENDS)
     return importlib.import_module(f"{__name__}.{'cuda' if name in _GPU_BACKENDS else name}")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compile makes many objects and frees few, so collections would only walk them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -2,35 +2,30 @@
 
 import functools
 import hashlib
+import importlib.util
 import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
 
 import llvmlite
+import ml_dtypes
 import numpy as np
 
 import thunkwright
-from thunkwright import cache
+from thunkwright import cache, provenance
 from thunkwright.ir import Computation, Module, Shape, ops
 from thunkwright.native import installed
 from thunkwright.options import Options
 from thunkwright.target import Target, find_target
 
 
-def _source_stamps(directory: str) -> Iterator[tuple[str, int, int]]:
-    for item in os.scandir(directory):
-        if item.name.endswith(".py"):
-            yield item.path, item.stat().st_size, item.stat().st_mtime_ns
-        elif item.is_dir() and item.name != "__pycache__":
-            yield from _source_stamps(item.path)
-
-
 @functools.cache
 def _compiler_identity() -> str:
     """It includes our source files, so that an edited checkout never runs code from before the edit."""
-    versions = thunkwright.__version__, llvmlite.__version__, np.__version__, sys.version
-    return repr((versions, sorted(_source_stamps(os.path.dirname(thunkwright.__file__)))))
+    versions = thunkwright.__version__, llvmlite.__version__, np.__version__, ml_dtypes.__version__, sys.version
+    scipy = importlib.util.find_spec("scipy")  # it decides the size of LAPACK's workspaces, and is slow to import
+    return repr((versions, scipy and scipy.origin and os.stat(scipy.origin).st_mtime_ns, provenance.SOURCE_AT_IMPORT))
 
 
 def _key(target: Target, parts: Iterable[str | cache.Blob]) -> str:
@@ -49,9 +44,8 @@ def runtime_key(part: str = "core") -> str:
 
 def program_key(program: Module | str, options: Options, target: Target) -> str | None:
     """None if the cache is off, or if the compile has to run: it writes dumps or reports, or runs the user's code."""
-    passes = sys.modules.get("thunkwright.passes")  # if it is not loaded, no rule has been added to it
     hooks = options.passes or options.thunk_passes or options.before_pass or options.after_pass
-    runs_users_code = hooks or (passes and passes.simplify.has_users_rules)
+    runs_users_code = hooks or provenance.has_users_rules
     if cache.folder() is None or options.dump_to or options.report_libraries or runs_users_code:
         return None
     if options.latency_profile:  # the file may have changed

@@ -12,6 +12,7 @@ from thunkwright.buffers.schedule import schedule
 from thunkwright.buffers.steps import Buffer, Loop, Run, View
 from thunkwright.codegen.kernel import Implementation, Kernel
 from thunkwright.cpu import custom_calls, library, serial
+from thunkwright.cpu.library.rng import implement_rng_state
 from thunkwright.cpu.loops.grids import GridEmitter
 from thunkwright.cpu.matmul.convolutions import split_dilated_inputs
 from thunkwright.cpu.matmul.operands import is_matmul
@@ -21,6 +22,7 @@ from thunkwright.emit import Call, emit_program
 from thunkwright.errors import UnsupportedError
 from thunkwright.fusion import Fuse
 from thunkwright.ir import Instr, Module, Shape, dtypes, ops
+from thunkwright.ir.groups import DeviceGrid
 from thunkwright.loops.lower import Lowering
 from thunkwright.loops.nodes import Grid
 from thunkwright.loops.plan import has_plan
@@ -82,8 +84,10 @@ def print_loops(module: Module) -> str:
     return "\n".join(f"// {instr}\n{print_grid(grid)}\n" for instr in fusions for grid in Lowering(instr).grids)
 
 
-def rng_state() -> Buffer:
-    return Buffer(16, "state", np.array([_FIRST_RNG_STATE, 0], np.uint64))
+def rng_state(devices: int = 1) -> Buffer:
+    """A counter for each device. Its number is the high word, so no two draw the same."""
+    counters = np.array([[_FIRST_RNG_STATE, device] for device in range(devices)], np.uint64).ravel()
+    return Buffer(counters.nbytes, "state", counters)
 
 
 def fingerprint(instr: Instr) -> Hashable:
@@ -104,7 +108,8 @@ class _Emitter:
     def __init__(self, module: Module, target: Target, options: Options) -> None:
         self._module, self._entry, self._target, self._options = module, module.entry, target, options
         self._implementations: dict[Hashable, Implementation] = {}
-        self._rng_state = rng_state()
+        self._device_count = DeviceGrid.of(module.attributes).devices
+        self._rng_state = rng_state(self._device_count)
 
     def calls(self, run: Run) -> Sequence[Call]:
         instr, outputs = run.instr, run.outputs
@@ -116,7 +121,7 @@ class _Emitter:
         if not isinstance(found, Implementation):
             return [Call(found, run.inputs, outputs)]
         if isinstance(instr.op, ops.RngGetAndUpdateState):
-            outputs = [*outputs, View(self._rng_state, instr.shape)]
+            outputs = [*outputs, View(self._rng_state, Shape(dtypes.U64, (self._device_count, 2)))]
         elif size := found.workspace_bytes:
             outputs = [*outputs, View(Buffer(size), Shape(dtypes.U8, (size,)))]
         return [Call(kernel, run.inputs, outputs) for kernel in found.kernels]
@@ -146,6 +151,9 @@ class _Emitter:
             from thunkwright import libraries  # only a program that uses one pays for the import
 
             return libraries.implement(instr, self._target, self._options)
+        if isinstance(instr.op, ops.RngGetAndUpdateState):
+            number = self._devices.number if self._device_count > 1 else lambda frame: frame.fn.index(0)
+            return implement_rng_state(instr.op.delta, number)
         if isinstance(instr.op, library.HANDLES):
             return library.implement(instr, self._target)
         raise UnsupportedError(

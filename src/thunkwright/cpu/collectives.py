@@ -57,6 +57,14 @@ class DeviceEmitter:
         self._program = zlib.crc32(repr(order).encode())
         self._exchanges = 0
 
+    @staticmethod
+    def number(frame: Frame) -> Value:
+        """Of the running device. A program that runs alone has no link, and is device 0."""
+        link, number = Link(_link(frame)), frame.fn.variable(frame.fn.index(0))
+        with frame.fn.when(link.address.ne(0)):
+            number.set(link.number)
+        return number.get()
+
     def calls(self, run: Run) -> Sequence[Call]:
         instr, op = run.instr, run.instr.op
         if kernel := _NUMBERS.get(type(op)):  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from thunkwright import forking
 from thunkwright.debugging import timers
 from thunkwright.debugging.ceilings import measure_ceilings
 from thunkwright.debugging.profile import Event, Profile, ThunkTime, Work
@@ -29,7 +30,7 @@ from thunkwright.thunks.tree import HostCall, Thunk
 
 MOST_EVENTS = 50_000
 
-_python_lock = threading.Lock()
+_python_lock = forking.Lock()
 _thread_numbers: dict[str, dict[int, int]] = {"caller": {}, "worker": {}}  # shared, so that traces can be joined
 
 
@@ -99,7 +100,7 @@ class Recorder:
         start = time.monotonic_ns()
         function(*arrays)
         end = time.monotonic_ns()
-        with _python_lock:
+        with _python_lock.held():
             runs, measured, _ = self._in_python.get(thunk, (0, 0, 0))
             self._in_python[thunk] = _Total(runs + 1, measured + end - start, 0)
         if len(self._python_spans) < MOST_EVENTS:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from thunkwright import cancelling
 from thunkwright.devices import crew, messages
 from thunkwright.devices.device import Device, Handlers
 from thunkwright.errors import DeviceError, Error, LimitError
@@ -53,18 +54,19 @@ class Cluster:
         return [self._results[device.number] for device in self.devices]
 
     def _wait(self) -> None:
-        """Until all have ended. After a failure, not for ever: a device that only computes does not notice one."""
+        """Until all have ended. After a failure, not for ever: a device in a long kernel does not notice one."""
         running, patience = len(self.devices), self._timeout
         while running and patience > 0:
             try:
                 self._ended.get(timeout=_WAKE_SECONDS)
                 running -= 1
             except queue.Empty:
+                cancelling.check()
                 patience -= _WAKE_SECONDS if self.errors else 0
 
     def _work(self, device: Device, call: Callable[..., Any], arguments: Sequence[Any]) -> None:
         try:
-            with device.running(*self._settings):
+            with device.running(*self._settings), cancelling.watched_by(self._end_if_failed):
                 result = call(*arguments)
             with self._lock:
                 self._results[device.number], self._looks = result, {}
@@ -75,6 +77,10 @@ class Cluster:
                 error.message += f" (on device {device.number})"
             self.fail(error)
             device.abandon()
+
+    def _end_if_failed(self) -> None:
+        if self.errors:
+            raise DeviceError("the device stopped, since the run has failed")
 
     def fail(self, error: BaseException) -> None:
         """End the run on every device. Once this returns, none reads the buffers of another."""

@@ -325,7 +325,7 @@ def bind(link_address: int) -> None:
 def _library() -> Library:
     anchor = Function("thunkwright_messages", [], find_target())
     names = [anchor.use(procedure.routine) for procedure in _EXPORTS]
-    library = Library(jit.build([anchor], anchor.target), names, {})
+    library = Library(jit.build([anchor], anchor.target, shares_routines=False), names, {})
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # threads may still be in it when Python exits
     return library
 

@@ -8,7 +8,6 @@ from thunkwright.buffers.steps import Buffer, Run, View
 from thunkwright.codegen.kernel import Implementation
 from thunkwright.cpu.backend import fingerprint, rng_state, tidy_tuples
 from thunkwright.cpu.lapack import tiny
-from thunkwright.cpu.library import advance_rng_state
 from thunkwright.cpu.reductions import rewrite_reductions
 from thunkwright.custom_calls import Plan, resolve
 from thunkwright.emit import Call
@@ -105,4 +104,7 @@ class KernelEmitter:
 
 def _advance(frame: DeviceFrame, delta: int) -> None:
     with frame.fn.when(frame.thread.eq(0)):
-        advance_rng_state(frame.argument(0, dtypes.U64), frame.argument(1, dtypes.U64), delta)
+        result, counter = frame.argument(0, dtypes.U64), frame.argument(1, dtypes.U64)
+        high_step, low_step = divmod(delta, 1 << 64)
+        result[0], result[1] = low, high = counter[0], counter[1]
+        counter[0], counter[1] = low + low_step, high + high_step + (low + low_step < low).to(dtypes.U64)

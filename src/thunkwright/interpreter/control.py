@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from thunkwright import cancelling
 from thunkwright.interpreter.machine import Step, Value, rule
 from thunkwright.interpreter.numbers import Array, convert
 from thunkwright.ir import Computation, Instr, ops
@@ -59,6 +60,7 @@ def _while(op: ops.While, step: Step, state: Value) -> Value:
         machine.writable.update({update: state[slot] for slot, update in updates.items()})
     try:
         while machine.call(op.condition, [state]):
+            cancelling.check()
             state = machine.call(op.body, [state])
     finally:
         for update in updates.values():

@@ -1,12 +1,11 @@
 """The rule table, and the loop that applies it to a computation."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from thunkwright import custom_calls
+from thunkwright import custom_calls, forking, provenance
 from thunkwright.errors import UnsupportedError
 from thunkwright.interpreter.numbers import Array
 from thunkwright.ir import Computation, DType, Instr, Module, Shape, ops
@@ -16,7 +15,7 @@ Value = Any  # an ndarray, or nested tuples of them; read-only, but for `Machine
 Rule = Callable[..., Value]  # (op, step, *operand values)
 SomeRule = TypeVar("SomeRule", bound=Rule)
 
-RULES: dict[type[ops.Op], Rule] = {}
+RULES: dict[type[ops.Op], Rule] = provenance.Table()
 INITIAL_RNG_COUNTER = 0x7012395  # XLA's
 
 # Given arrays where their shapes say scalars, the rules of these ops work on each element.
@@ -56,8 +55,8 @@ class Machine:
         self._plans: dict[Computation, list[tuple[Step, Rule, list[Instr]]]] = {}
         self._liftable: dict[Computation, bool] = {}
         self.writable: dict[Instr, Array] = {}  # the array that an update may overwrite, while its loop runs
-        self._rng_counter = INITIAL_RNG_COUNTER
-        self._rng_lock = threading.Lock()
+        self._rng_counters: dict[int, int] = {}  # by device
+        self._rng_lock = forking.Lock()
 
     def call(self, computation: Computation, args: Sequence[Value]) -> Value:
         values = dict(zip(computation.parameters, args, strict=True))
@@ -83,10 +82,11 @@ class Machine:
                 result[(*index, ...)] = scalar
         return results
 
-    def advance_rng(self, delta: int) -> int:
-        """Returns the counter as it was."""
-        with self._rng_lock:
-            before, self._rng_counter = self._rng_counter, (self._rng_counter + delta) % 2**128
+    def advance_rng(self, device: int, delta: int) -> int:
+        """Returns the device's counter as it was. Its number is the high word, so no two draw the same."""
+        with self._rng_lock.held():
+            before = self._rng_counters.get(device, device << 64 | INITIAL_RNG_COUNTER)
+            self._rng_counters[device] = (before + delta) % 2**128
         return before
 
     def _plan(self, computation: Computation) -> list[tuple[Step, Rule, list[Instr]]]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from thunkwright.interpreter.devices import current_number
 from thunkwright.interpreter.machine import Step, Value, rule
 from thunkwright.interpreter.numbers import Array, from_bits
 from thunkwright.ir import Shape, ops
@@ -18,7 +19,7 @@ def _words(value: int) -> list[int]:
 
 @rule(ops.RngGetAndUpdateState)
 def _get_and_update_state(op: ops.RngGetAndUpdateState, step: Step) -> Array:
-    return np.array(_words(step.machine.advance_rng(op.delta)), np.uint64)
+    return np.array(_words(step.machine.advance_rng(current_number(), op.delta)), np.uint64)
 
 
 @rule(ops.RngBitGenerator)

@@ -4,11 +4,11 @@ import functools
 import hashlib
 import itertools
 import re
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from thunkwright import forking
 from thunkwright.custom_calls import registry
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
@@ -22,7 +22,7 @@ _TAKES_TOKEN = re.compile(r"[^=]*= \(?token\[\]")  # it gives one first if it ta
 
 _tickets = itertools.count()
 _waiting: dict[bytes, Sequence[Callback]] = {}
-_naming = threading.Lock()
+_naming = forking.Lock()
 
 
 def compile_with(compile: Callable[[Any], Any], options: Any, callbacks: Sequence[Callback]) -> Any:
@@ -65,7 +65,7 @@ class Targets:
         return ffi.bind(text, foreign, define, self._callback)
 
     def _define(self, suffixes: Iterator[str], target: str, function: Callback) -> str:
-        with _naming:
+        with _naming.held():
             name = next(itertools.filterfalse(registry.is_registered, (f"{target}.{x}" for x in suffixes)))
             registry.register_custom_call(name, function)
         weakref.finalize(self, registry.forget, name).atexit = False

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from thunkwright import compiler, text
+from thunkwright import compiler, forking, text
 from thunkwright.compiler.profiling import names_lines
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.jax import arrays, internals
@@ -49,7 +48,7 @@ def jit(
     traceable = jax.jit(fun, keep_unused=True, **roles)
     numbers, names = _static_parameters(fun, roles["static_argnums"], roles["static_argnames"])
     programs: dict[Any, _Program] = {}
-    compiling = threading.RLock()
+    compiling = forking.Lock()
     flatten = jax.tree_util.default_registry.flatten
 
     @functools.wraps(fun)
@@ -64,7 +63,7 @@ def jit(
             # The same types may come as JAX arrays, NumPy arrays or wider NumPy arrays, which share one program.
             traced = traceable.trace(*args, **kwargs)
             canonical = (*signature[:3], *map(jax.typeof, leaves))
-            with compiling:
+            with compiling.held():
                 if canonical not in programs:
                     programs[canonical] = _Program(traced, leaves, options)
             program = programs[signature] = programs[canonical]

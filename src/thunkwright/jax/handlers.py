@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from thunkwright import forking
 from thunkwright.errors import Error, UnsupportedError
 from thunkwright.interpreter.devices import current
 from thunkwright.ir import Shape, dtypes
@@ -57,7 +58,7 @@ class Handler:
         }
         self._attributes = _dictionary(self._arena, attributes)
         self._states: dict[int, int] = {}
-        self._instantiating = threading.Lock()
+        self._instantiating = forking.Lock()
 
     def __call__(self, operands: Buffers, results: Buffers) -> None:
         # Ctrl-C is only raised on the main thread, and must not strike in a function that the handler calls.
@@ -69,7 +70,7 @@ class Handler:
     def _run(self, operands: Buffers, results: Buffers) -> None:
         call = _Call(self._states)
         lists = [*_buffers(call.arena, operands), *_buffers(call.arena, results), *self._attributes]
-        with self._instantiating:
+        with self._instantiating.held():
             if 0 in self._stages:
                 self._run_stage(0, call, lists)
                 del self._stages[0]

@@ -11,8 +11,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
 from thunkwright.codegen.values import Value
@@ -21,7 +19,8 @@ from thunkwright.libraries.base import Library, Refusal, edited_types
 from thunkwright.libraries.tiles import Node, cut
 from thunkwright.native import installed, symbols
 from thunkwright.options import Options
-from thunkwright.runtime.core.language import Word, as_int, call, memory, symbol
+from thunkwright.runtime.core import driver
+from thunkwright.runtime.core.language import Word, as_int, c_string, call, memory, symbol
 from thunkwright.target import Target
 
 _PREFIX = "library."
@@ -75,13 +74,11 @@ class Graph:
     def call(self, table: Value, name: str, *arguments: Word) -> Value:
         return as_int(call(table.fn, memory(table)[self.functions.index(name)], *arguments))
 
-    def require(self, table: Value, name: str, *arguments: Word) -> None:
-        """A graph that was built only fails for lack of memory. A kernel cannot raise, and must not go on."""
-        fn = table.fn
-        with fn.when(self.call(table, name, *arguments).ne(0), rare=True):
-            message = np.frombuffer(f"thunkwright: {name} failed; memory may have run out\n".encode(), np.uint8)
-            call(fn, "write", 2, fn.table(message).address, message.size)
-            call(fn, "abort")
+    def attempt(self, frame: Frame, table: Value, name: str, *arguments: Word) -> None:
+        """Call a function unless the run has failed. A graph that was built only fails for lack of memory."""
+        fn, run = frame.fn, frame.run.to(dtypes.S64)
+        with fn.when(~driver.has_failed(run)), fn.when(self.call(table, name, *arguments).ne(0), rare=True):
+            driver.fail(run, c_string(fn, f"{name} failed; memory may have run out"))
 
 
 def on_stack(fn: Function, values: Sequence[Word]) -> Value:

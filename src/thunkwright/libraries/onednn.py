@@ -225,7 +225,7 @@ class _Graph(Graph):
             threads = self.call(table, "omp_get_max_threads")
             self.call(table, "omp_set_num_threads", 1)
         stream = on_stack(fn, [0])
-        self.require(table, "dnnl_stream_create", stream, handles[0], _IN_ORDER)
+        self.attempt(frame, table, "dnnl_stream_create", stream, handles[0], _IN_ORDER)
         for position, step in enumerate(self._steps, 1 + len(self.nodes)):
             ports = step.inputs + step.outputs
             tensors = on_stack(fn, [0] * len(ports))
@@ -233,15 +233,22 @@ class _Graph(Graph):
                 if number not in places:
                     places[number] = frame.local(U8, size_in_bytes(self.nodes[number])).address.to(S64)
                 described = handles[1 + number], handles[0], places[number]
-                self.require(table, "dnnl_graph_tensor_create", tensors + WORD * slot, *described)
+                self.attempt(frame, table, "dnnl_graph_tensor_create", tensors + WORD * slot, *described)
             sides = len(step.inputs), tensors, len(step.outputs), tensors + WORD * len(step.inputs)
-            self.require(table, "dnnl_graph_compiled_partition_execute", handles[position], memory(stream)[0], *sides)
-            self.require(table, "dnnl_stream_wait", memory(stream)[0])
+            self.attempt(
+                frame, table, "dnnl_graph_compiled_partition_execute", handles[position], memory(stream)[0], *sides
+            )
+            self.attempt(frame, table, "dnnl_stream_wait", memory(stream)[0])
             for slot in range(len(ports)):
-                self.call(table, "dnnl_graph_tensor_destroy", memory(tensors)[slot])
-        self.call(table, "dnnl_stream_destroy", memory(stream)[0])
+                self._destroy(table, "dnnl_graph_tensor_destroy", memory(tensors)[slot])
+        self._destroy(table, "dnnl_stream_destroy", memory(stream)[0])
         if self._api.has_threads:
             self.call(table, "omp_set_num_threads", threads)
+
+    def _destroy(self, table: Value, name: str, handle: Value) -> None:
+        """After a failure, some handles were never made."""
+        with table.fn.when(handle.ne(0)):
+            self.call(table, name, handle)
 
 
 GRAPH = _Graph

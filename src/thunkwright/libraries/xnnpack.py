@@ -182,8 +182,8 @@ class _Graph(Graph):
             turn.set((turn.get() + 1) % self._count)
             linux.yield_core(fn)
         runtime = memory(runtimes)[turn.get()]
-        self.require(table, "xnn_setup_runtime_v2", runtime, len(addresses), bindings)
-        self.require(table, "xnn_invoke_runtime", runtime)
+        self.attempt(frame, table, "xnn_setup_runtime_v2", runtime, len(addresses), bindings)
+        self.attempt(frame, table, "xnn_invoke_runtime", runtime)
         Atomic(runtimes + WORD * (self._count + turn.get())).store(0)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from thunkwright import provenance
 from thunkwright.ir import Computation, DType, Instr, dtypes, ops
 from thunkwright.loops import idioms
 from thunkwright.loops.index import ZERO, Affine, Index, Lookup, Var, reshape
@@ -22,7 +23,7 @@ class Reader(Protocol):
 
 Rule = Callable[[Any, Instr, Index, Reader], Expr]
 R = TypeVar("R", bound=Rule)
-RULES: dict[type[ops.Op], Rule] = {}
+RULES: dict[type[ops.Op], Rule] = provenance.Table()
 
 
 def define(instr: Instr, index: Index, reader: Reader) -> Expr:

@@ -1,11 +1,12 @@
 """Compiling functions and the routines that they call, on every core, while Python is still generating more."""
 
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from llvmlite.binding import ffi
+
+from thunkwright import forking
 from thunkwright.codegen.function import Function, module_text
 from thunkwright.codegen.kernel import Kernel
 from thunkwright.native import symbols
@@ -28,9 +29,8 @@ class _Unit:
 
 
 _routine_units: dict[Target, dict[str, _Unit]] = {}  # a routine is compiled once, and linked into each of its users
-_lock = threading.RLock()
-# A child must not inherit LLVM half-way through a compile.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+forking.lock_that_delays_fork(ffi.lib._lock._lock)  # llvmlite's own, which is also held to link and to free code
+_lock = forking.lock_that_delays_fork()  # a child must not inherit LLVM half-way through a compile
 
 
 class KernelSet:
@@ -68,17 +68,23 @@ def with_routines(functions: Iterable[Function], known: Iterable[str] = ()) -> I
                     yield callers[-1], True
 
 
-def _batches(functions: Iterable[tuple[Function, bool]]) -> Iterator[tuple[list[Function], bool]]:
-    """Routines go in batches of their own, since later programs link those."""
-    batches: dict[bool, list[Function]] = {False: [], True: []}
-    sizes = {False: 0, True: 0}
-    for function, shared in functions:
-        batches[shared].append(function)
-        sizes[shared] += len(function.text())
-        if sizes[shared] >= _BATCH_BYTES:
-            yield batches[shared], shared
-            batches[shared], sizes[shared] = [], 0
-    yield from ((batch, shared) for shared, batch in batches.items() if batch)
+def _batches(
+    functions: Iterable[tuple[Function, bool]], shares_routines: bool
+) -> Iterator[tuple[list[Function], bool]]:
+    """With whether each is a shared routine."""
+    batch: list[Function] = []
+    size = 0
+    for function, is_routine in functions:
+        if is_routine and shares_routines:
+            yield [function], True
+            continue
+        batch.append(function)
+        size += len(function.text())
+        if size >= _BATCH_BYTES:
+            yield batch, False
+            batch, size = [], 0
+    if batch:
+        yield batch, False
 
 
 def _describe(batch: Sequence[Function]) -> _Unit:
@@ -90,11 +96,19 @@ def _describe(batch: Sequence[Function]) -> _Unit:
 
 
 def build(
-    functions: Iterable[Function], target: Target, verify: bool = False, report: Callable[[str], None] | None = None
+    functions: Iterable[Function],
+    target: Target,
+    verify: bool = False,
+    report: Callable[[str], None] | None = None,
+    shares_routines: bool = True,
 ) -> Code:
-    """Compile `functions`, which may still be being generated. The code includes the routines that they need."""
+    """Compile `functions`, which may still be being generated. The code includes the routines that they need.
+
+    A shared routine is compiled once in a process, into an object of its own. So the code is the same whatever was
+    built before. Code with many routines that is built once is quicker to build without sharing.
+    """
     with _lock, tuned_for(target), closing(Workers()) as workers:
-        known = _routine_units.setdefault(target, {})
+        known = _routine_units.setdefault(target, {}) if shares_routines else {}
         own: list[_Unit] = []
         fresh: dict[str, _Unit] = {}
         pending: dict[Translation, _Unit] = {}
@@ -109,7 +123,7 @@ def build(
                 if report:
                     report(f"{done} functions compiled")
 
-        for batch, shared in _batches(with_routines(functions, known)):
+        for batch, shared in _batches(with_routines(functions, known), shares_routines):
             unit, text = _describe(batch), module_text(batch)
             translation = Translation(text, target, verify=verify)
             pending[translation] = unit
@@ -121,7 +135,7 @@ def build(
             collect(leaving=64 * workers.cores)  # parsed modules are large
         collect(leaving=0)
         known |= fresh
-        return _gather(own, known)
+        return _gather(own, known) if shares_routines else _code(own)
 
 
 def _gather(own: Sequence[_Unit], routines: Mapping[str, _Unit]) -> Code:
@@ -131,7 +145,11 @@ def _gather(own: Sequence[_Unit], routines: Mapping[str, _Unit]) -> Code:
             if routines[name] not in needed:
                 needed[routines[name]] = None
                 pending.append(routines[name])
-    return Code([unit.image for unit in needed], {n: p for unit in needed for n, p in unit.provided.items()})
+    return _code(list(needed))
+
+
+def _code(units: Sequence[_Unit]) -> Code:
+    return Code([unit.image for unit in units], {n: p for unit in units for n, p in unit.provided.items()})
 
 
 def compile_object(text: str, target: Target, assembly: bool = False) -> bytes:
@@ -144,4 +162,5 @@ def compile_object(text: str, target: Target, assembly: bool = False) -> bytes:
 
 def load(functions: Sequence[Function], imports: Mapping[str, int] | None = None) -> Library:
     """Verify, compile and load functions, with the routines that they call."""
-    return Library(build(functions, functions[0].target, verify=True), [fn.name for fn in functions], imports)
+    code = build(functions, functions[0].target, verify=True, shares_routines=False)
+    return Library(code, [fn.name for fn in functions], imports)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
+from thunkwright import provenance
 from thunkwright.ir import Builder, Computation, Instr, Layout, ops
 from thunkwright.passes.base import ComputationPass, Context
 
@@ -34,6 +35,7 @@ class Rules(ComputationPass):
         super().__init__(self.rewrite)
         self.name = name
         self._may_replace = may_replace
+        self._is_built_in = provenance.is_importing_ours()
         self._rules: list[tuple[Collection[type[ops.Op]], Rule]] = []
         self._by_class: dict[type[ops.Op], list[Rule]] = {}
 
@@ -41,6 +43,8 @@ class Rules(ComputationPass):
         """Decorates a rule for these ops and their subclasses. Rules are tried in the order of their definition."""
 
         def add(rule: RuleT) -> RuleT:
+            if self._is_built_in:
+                provenance.note_new_rule()
             self._rules.append((classes, rule))
             self._by_class.clear()
             return rule
@@ -52,11 +56,6 @@ class Rules(ComputationPass):
         rest = Rules(self.name, self._may_replace)
         rest._rules = [(classes, other) for classes, other in self._rules if other is not rule]
         return rest
-
-    @property
-    def has_users_rules(self) -> bool:
-        """Whether a rule comes from outside this package, so that stored code may not reflect it."""
-        return any(not rule.__module__.startswith("thunkwright.") for _, rule in self._rules)
 
     def rewrite(self, computation: Computation, context: Context | None = None) -> bool:
         instructions = computation.instructions

@@ -1,6 +1,7 @@
 """The client: its devices, its table of functions, and what Python does for it."""
 
 import ctypes
+import signal
 import threading
 import traceback
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from thunkwright.pjrt.core import table
 from thunkwright.pjrt.core.handles import PLUGIN_SYMBOL, Device, Memory, Plugin, pack_outcome
 from thunkwright.pjrt.loaded import LoadedProgram
 from thunkwright.pjrt.program import MEMORY_KINDS, Compiler
-from thunkwright.pjrt.records import Arena, Record, object_at
+from thunkwright.pjrt.records import Arena, Record
 from thunkwright.runtime import host
 from thunkwright.runtime.core.language import WORD
 
@@ -81,8 +82,8 @@ class _Client:
         try:
             if request == "execute":
                 LoadedProgram.behind(first).execute(second)
-            elif request == "raise":
-                raise object_at(first)
+            elif request == "fail":
+                raise LimitError(ctypes.string_at(first).decode())
             elif request == "compile":
                 self.compile(Record(api.CompileArgs, first))
             elif request == "assign_devices":
@@ -91,7 +92,7 @@ class _Client:
                 args = Record(api.Args, first)
                 getattr(LoadedProgram.behind(args["handle"]), request)(args)
         except BaseException as error:
-            if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            if _is_interruption(error) and threading.current_thread() is threading.main_thread():
                 raise
             return pack_outcome(_status(error), _message(error), is_allocated=True)
         return b""
@@ -107,6 +108,14 @@ class _Client:
             raise LimitError(f"the program needs {args['count']} devices, and there are {len(self._devices)}")
         ids = np.arange(args["count"], dtype=np.int32)
         ctypes.memmove(args["ids"], ids.tobytes(), ids.nbytes)
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """Whether it is Ctrl-C or its like, or comes from the handler of a signal."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    frames = traceback.walk_tb(error.__traceback__)
+    return not isinstance(error, Exception) or any(frame.f_code in codes for frame, _ in frames)
 
 
 def _status(error: BaseException) -> Status:

@@ -3,31 +3,29 @@
 import ctypes
 import os
 import sys
-import threading
 import types
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
 
+from thunkwright import cancelling, forking
 from thunkwright.codegen.function import Function
-from thunkwright.errors import UnsupportedError
+from thunkwright.errors import LimitError, UnsupportedError
 from thunkwright.native import jit
 from thunkwright.native.linker import Code, Library
 from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core import blocks, driver, entry, linux, threads
+from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, linux, threads
 from thunkwright.runtime.core.language import WORD, Procedure
 from thunkwright.target import find_target
 
 EXPORTS = (
     entry.call_program, entry.new_array, entry.share_block, entry.take_block, driver.execute, driver.poll,
-    driver.copy_part, blocks.drain, *blocks.NUMPY_ALLOCATOR,
+    driver.copy_part, blocks.recover_from_fork, blas_jobs.run_blas_jobs, *blocks.NUMPY_ALLOCATOR,
 )  # fmt: skip
 
 _METH_FASTCALL = 0x80
-_SPARE_BYTES = 32 << 20
 _NAME = ctypes.create_string_buffer(b"thunkwright")
 _CAPSULE_NAME = ctypes.create_string_buffer(b"mem_handler")
 
@@ -61,6 +59,10 @@ def _numpy_symbols() -> dict[str, int]:
     return {name: table[position] for name, position in entry.NUMPY_API.items()}
 
 
+def _raise_failure(message: bytes) -> NoReturn:
+    raise LimitError(message.decode(), remedy="free some memory, or use smaller arrays")
+
+
 class Host:
     def __init__(self, code: Code) -> None:
         if object.__basicsize__ != 2 * WORD or sys.implementation.name != "cpython":
@@ -68,7 +70,10 @@ class Host:
         self._pool = aligned_zeros(threads.POOL_BYTES)
         self._heap = aligned_zeros(blocks.HEAP_BYTES).view(np.int64)
         self._allocator = np.zeros(1, np.int64)
+        hooks = driver.Hooks.pack(check_cancelled=id(cancelling.check), raise_failure=id(_raise_failure))
+        self._hooks = np.array(hooks, np.int64)
         state = {
+            driver.HOOKS_SYMBOL: self._hooks,
             threads.POOL_SYMBOL: self._pool,
             blocks.HEAP_SYMBOL: self._heap,
             entry.ALLOCATOR_SYMBOL: self._allocator,
@@ -90,19 +95,15 @@ class Host:
         self._new_array = self._function(entry.new_array, ctypes.py_object)
         self.share_block = self._function(entry.share_block, ctypes.py_object)
         self._take_block = self._function(entry.take_block, ctypes.c_int64)
-        self._drain = self._function(blocks.drain, None)
-        self._demand = 0
-        self._most_idle = linux.memory_bytes() // 4
+        self._recover_heap = self._function(blocks.recover_from_fork, None)
+        self._heap[blocks.Heap.words["most_idle"]] = linux.memory_bytes() // 4
         os.register_at_fork(after_in_child=self._forget_threads)
         # Workers and results outlive the interpreter's modules, so none of this may ever be freed.
         add_reference((self, _NAME, _CAPSULE_NAME))
 
     def _forget_threads(self) -> None:
         self._pool.fill(0)
-        if self._heap[0]:  # another thread held the mutex, so the free lists may be half changed
-            limit = self.limit_bytes
-            self._heap.fill(0)
-            self._heap[blocks.Heap.words["limit"]] = limit
+        self._recover_heap()
 
     def link(self, code: Code, exports: Iterable[Procedure], imports: Mapping[str, int] | None = None) -> Library:
         """Load procedures that share this process's threads and memory pool."""
@@ -144,33 +145,16 @@ class Host:
     def idle_bytes(self) -> int:
         return int(self._heap[blocks.Heap.words["idle"]])
 
-    @property
-    def limit_bytes(self) -> int:
-        return int(self._heap[blocks.Heap.words["limit"]])
-
-    def reserve(self, owner: object, size: int) -> None:
-        """While `owner` lives, let the pool keep enough for two calls of `size` bytes each."""
-        self._add_demand(size + 1)
-        weakref.finalize(owner, self._add_demand, -size - 1).atexit = False
-
-    def _add_demand(self, change: int) -> None:
-        self._demand += change
-        limit = min(2 * self._demand + _SPARE_BYTES, self._most_idle) if self._demand else 0
-        self._heap[blocks.Heap.words["limit"]] = limit
-        if change < 0:
-            self._drain()
-
 
 def build_code(exports: Iterable[Procedure] = EXPORTS) -> Code:
     anchor = Function("thunkwright_runtime", [], find_target())
     for procedure in exports:
         anchor.use(procedure.routine)
-    return jit.build([anchor], anchor.target)
+    return jit.build([anchor], anchor.target, shares_routines=False)
 
 
 _host: Host | None = None
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = forking.lock_that_delays_fork()
 
 
 def start(code: Callable[[], Code] = build_code) -> Host:

@@ -29,7 +29,7 @@ def lay_out(image: Image, kinds: Iterable[str], start: int = 0) -> tuple[dict[in
 
 
 class Linked:
-    """It owns the code and the constants, and a share of the memory pool, until it is dropped."""
+    """It owns the code and the constants until it is dropped."""
 
     def __init__(self, image: Image, host: Host, target: Target, options: Options) -> None:
         self.host = host
@@ -52,4 +52,3 @@ class Linked:
         self.constants = aligned_zeros(size)
         for index, contents in image.contents.items():
             self.constants[self.constant_offsets[index] :][: contents.size] = contents
-        host.reserve(self, image.temp_bytes + image.bytes_of("result"))

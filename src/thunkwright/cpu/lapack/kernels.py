@@ -10,6 +10,7 @@ from thunkwright.codegen.kernel import ALIGNMENT, Frame, Implementation, Kernel
 from thunkwright.codegen.maths.floats import is_finite
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, pair, select
+from thunkwright.cpu.lapack.threads import limit_threads, restore_threads
 from thunkwright.cpu.library.support import share, task_count
 from thunkwright.custom_calls.lapack import Buffer, Plan, library
 from thunkwright.custom_calls.lapack.plans import NOT_FINITE
@@ -17,12 +18,11 @@ from thunkwright.ir.dtypes import PRED, S32, U8
 from thunkwright.native import symbols
 from thunkwright.target import Target
 
-_LAPACK, _OPENBLAS = "lapack.", "openblas."  # prefixes of symbols
+_LAPACK = "lapack."  # the prefix of symbols
 _LARGEST_UNTHREADED = 128 * 128  # elements; waking the library's threads for less costs more than they save
 _CALL_NANOSECONDS = 200
 
 symbols.provide(_LAPACK, lambda symbol: library.address(symbol.removeprefix(_LAPACK)))
-symbols.provide(_OPENBLAS, lambda symbol: library.openblas_address(symbol.removeprefix(_OPENBLAS)))
 
 
 def implement(plan: Plan, target: Target) -> Implementation:
@@ -56,34 +56,18 @@ def implement(plan: Plan, target: Target) -> Implementation:
 
     def alone(frame: Frame) -> None:
         saved = frame.fn.stack(S32, 1)
-        _limit_threads(saved, target.threads if large else 1)
+        limit_threads(saved, target.threads if large else 1)
         solve_share(frame, frame.argument(workspace, U8), 1)
-        _restore_threads(saved)
+        restore_threads(saved)
 
     if tasks == 1 or (large and count < target.threads):
         return Implementation([Kernel(plan.routine, alone)], max(scratch_bytes, 1))
     kernels = [
-        Kernel("limit_threads", lambda frame: _limit_threads(frame.argument(workspace, S32), 1)),
+        Kernel("limit_threads", lambda frame: limit_threads(frame.argument(workspace, S32), 1)),
         Kernel(plan.routine, lambda frame: solve_share(frame, frame.local(U8, scratch_bytes), tasks), tasks),
-        Kernel("restore_threads", lambda frame: _restore_threads(frame.argument(workspace, S32))),
+        Kernel("restore_threads", lambda frame: restore_threads(frame.argument(workspace, S32))),
     ]
     return Implementation(kernels, S32.size)
-
-
-def _limit_threads(saved: Pointer, most: int) -> None:
-    """The count belongs to the process. Only a caller that lowered it restores it, so that callers may overlap."""
-    fn = saved.fn
-    if library.openblas_address("set_num_threads"):
-        before = fn.call(_OPENBLAS + "get_num_threads", S32)
-        saved[0] = select(before > most, before, 0)
-        with fn.when(before > most):
-            fn.call(_OPENBLAS + "set_num_threads", None, before.like(most))
-
-
-def _restore_threads(saved: Pointer) -> None:
-    if library.openblas_address("set_num_threads"):
-        with saved.fn.when(saved[0] > saved.fn.call(_OPENBLAS + "get_num_threads", S32)):
-            saved.fn.call(_OPENBLAS + "set_num_threads", None, saved[0])
 
 
 def _clear(pointer: Pointer, count: int) -> None:

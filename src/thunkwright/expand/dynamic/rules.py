@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from thunkwright import provenance
 from thunkwright.errors import UnsupportedError
 from thunkwright.expand.arrays import Array, Operand, function, one_or_tuple, stack, where
 from thunkwright.ir import Builder, Instr, Shape, ops
@@ -54,7 +55,7 @@ class Site:
 
 # A rule takes the op, its site and its operands. If its array is a tuple, the sizes hold for every element.
 Rule = Callable[..., Padded]
-RULES: dict[type[ops.Op], Rule] = {}
+RULES: dict[type[ops.Op], Rule] = provenance.Table()
 
 
 def _rule(*classes: type[ops.Op]) -> Callable[[Rule], Rule]:

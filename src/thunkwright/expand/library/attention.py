@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from thunkwright.expand.arrays import Array, where
+from thunkwright.expand.arrays import Array, stack, where
 from thunkwright.expand.library.call import LibraryCall, expands, largest_magnitude
 from thunkwright.ir import Shape, ops
 from thunkwright.ir.dtypes import F32, F64, PRED, U32, U64
 
 _FORWARD = [f"__cudnn$fmha{bias}Softmax{dropout}" for bias in ("", "ScaleBias") for dropout in ("", "Dropout")]
+_MARK = 0b1111  # the bits of each saved log-sum that say which dropout mask the forward call drew
 
 
 def _transposed(x: Array) -> Array:
@@ -54,15 +55,30 @@ class _Attention:
             seen = seen & (query < queries) & (key < keys)
         return where(seen, s, -math.inf), seen
 
-    def dropped(self, x: Array) -> Array:
-        """The mask depends only on the seed, so the backward call finds the same one."""
-        rate = self.config.number("dropout_rate")
-        if "Dropout" not in self.call.target or not rate:
+    @property
+    def _rate(self) -> float:
+        return self.config.number("dropout_rate") if "Dropout" in self.call.target else 0
+
+    def _marked(self, log_sum: Array) -> Array:
+        """With fresh random numbers as its last bits, from which both this call and the backward one get the mask."""
+        if not self._rate:
+            return log_sum
+        bounds = [log_sum.scalar(bound, U32) for bound in (0, _MARK + 1)]
+        mark = bounds[0].build(ops.Rng("rng_uniform"), bounds[1], shape=Shape(U32, log_sum.dims))
+        return where(log_sum.apply(ops.IsFinite()), (log_sum.view(U32) & 2**32 - 1 - _MARK | mark).view(F32), log_sum)
+
+    def _random_bits(self, stream: Array, shape: Shape) -> Array:
+        seed = stream.scalar(int(self.config.text("seed", "0")) % 2**63)
+        state = stack([seed, stream.scalar(0), stream], 0)
+        return state.build(ops.RngBitGenerator("rng_philox"), shape=Shape.tuple_of([state.shape, shape])).unpack()[1]
+
+    def dropped(self, x: Array, log_sum: Array) -> Array:
+        if not self._rate:
             return x
-        state = Array(x.b, x.b.constant([int(self.config.text("seed", "0")) % 2**63, 0, 0], U64))
-        shape = Shape.tuple_of([state.shape, Shape(U32, x.dims)])
-        bits = state.build(ops.RngBitGenerator("rng_philox"), shape=shape).unpack()[1]
-        return where(bits.to(F32) >= rate * 2**32, x / (1 - rate), 0)
+        marks = (log_sum.flatten().view(U32) & _MARK).to(U64)
+        digest = ((marks + 1) * self._random_bits(marks.scalar(0), marks.shape)).sum([0])
+        bits = self._random_bits(digest, Shape(U32, x.dims))
+        return where(bits.to(F32) >= self._rate * 2**32, x / (1 - self._rate), 0)
 
     def forward(self, q: Array, k: Array, v: Array, bias: Array | None, lengths: Sequence[Array]) -> list[Array]:
         """The output, the log of each row's sum, and the weights."""
@@ -71,7 +87,8 @@ class _Attention:
         e = where(seen, (s - _along_keys(peak, s)).apply(ops.Exp()), 0)
         total = e.sum([3])
         p = where(seen, e / _along_keys(total, e), 0)
-        return [self.dropped(p) @ v, peak + total.apply(ops.Log()), p]
+        log_sum = self._marked(peak + total.apply(ops.Log()))
+        return [self.dropped(p, log_sum) @ v, log_sum, p]
 
     def backward(
         self, saved: Sequence[Array], log_sum: Array, bias: Array | None, lengths: Sequence[Array]
@@ -80,9 +97,9 @@ class _Attention:
         q, k, v, o, do = saved
         s, seen = self.scores(q, k, bias, lengths)
         p = where(seen, (s - _along_keys(log_sum.reshape(s.dims[:3]), s)).apply(ops.Exp()), 0)
-        ds = p * (self.dropped(do @ _transposed(v)) - _along_keys((do * o).sum([3]), s))
+        ds = p * (self.dropped(do @ _transposed(v), log_sum) - _along_keys((do * o).sum([3]), s))
         scale = self.config.number("fmha_scale")
-        dk, dv = (_transposed(ds) @ q) * scale, _transposed(self.dropped(p)) @ do
+        dk, dv = (_transposed(ds) @ q) * scale, _transposed(self.dropped(p, log_sum)) @ do
         groups = (dk.dims[0], self.call.results[1].dims[1], self.heads // self.call.results[1].dims[1])
         return [(ds @ k) * scale, *(x.reshape(groups + x.dims[2:]).sum([2]) for x in (dk, dv)), ds]
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from thunkwright import provenance
 from thunkwright.errors import UnsupportedError
 from thunkwright.expand.arrays import Array, arrays
 from thunkwright.ir import Builder, DType, Instr, Shape, ops
@@ -64,7 +65,7 @@ class LibraryCall:
 
 # Gives the results in order, in any type. Scratch space at the end of the result tuple is left out.
 Expansion = Callable[[LibraryCall], Sequence[Array]]
-EXPANSIONS: dict[str, Expansion] = {}
+EXPANSIONS: dict[str, Expansion] = provenance.Table()
 
 
 def expands(*targets: str) -> Callable[[Expansion], Expansion]:

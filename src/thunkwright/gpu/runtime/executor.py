@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from thunkwright import cancelling
 from thunkwright.errors import DeviceError, Error, PassError
 from thunkwright.gpu.graphs import MOST_TURNS
 from thunkwright.gpu.libraries.base import LibraryError
@@ -158,10 +159,12 @@ class Run:
     def _loop(self, loop: tree.While, stream: int) -> None:
         if loop.predicate is None:
             for _ in range(loop.trip_count or 0):
+                cancelling.check()
                 self.step(loop.body)
             return
         self.step(loop.condition)
         while self._fetch(loop.predicate, stream):
+            cancelling.check()
             self.step(loop.body)
             self.step(loop.condition)
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
+from thunkwright import provenance
 from thunkwright.errors import ShapeError
 from thunkwright.ir.shapes import Shape
 
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from thunkwright.ir.graph import Computation
 
 Dims = tuple[int, ...]
-OPS: dict[str, type["Op"]] = {}
+OPS: dict[str, type["Op"]] = provenance.Table()
 FARTHEST = 2**48  # how far padding, strides and dilations may reach, so that index arithmetic fits in 64 bits
 
 

@@ -77,7 +77,7 @@ def run_natively(fn: Function, plan_address: Value, scratch: Value) -> Value:
     with fn.when(~is_released):
         driver.execute(fn, scratch, plan.commands)
     with fn.when(run.stopped.ne(0)):
-        error.set(python.report_exception(fn))
+        error.set(python.report_stop(fn, scratch))
     call(fn, "PyGILState_Release", gil)
     return error.get()
 

@@ -11,6 +11,7 @@ from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
 from thunkwright.pjrt.api import Args, Status
 from thunkwright.pjrt.core.handles import Loaded, out_of_memory, outcome, plugin
+from thunkwright.runtime.core import driver
 from thunkwright.runtime.core.language import Procedure, Word, as_int, call, holding, leave_if
 
 
@@ -105,9 +106,9 @@ def serve(fn: Function, name: str, first: Word, second: Word = 0) -> Value:
 
 
 @Procedure
-def report_exception(fn: Function) -> Value:
-    """With the GIL: the error for the exception that is set."""
-    exception = take_exception(fn)
-    error = serve(fn, "raise", exception)
-    call(fn, "Py_DecRef", exception)
-    return error
+def report_stop(fn: Function, run: Value) -> Value:
+    """With the GIL: the error for a run that a signal's handler or a failure has stopped."""
+    with fn.when(~driver.has_failed(run)):
+        fn.leave(interruption(fn))
+    call(fn, "PyErr_Clear")
+    return serve(fn, "fail", driver.Run(run).failure.load())

@@ -1,6 +1,12 @@
 """The pool of memory blocks, for results and scratch. It needs no GIL.
 
-Fresh pages cost more than most kernels, so a released block waits in a free list for its size class.
+Fresh pages cost more than most kernels, so a released block waits in a free list for its size class. Two rules bound
+what waits:
+
+- The pool only grows when a request finds no block. It then frees idle blocks until it holds no more than was recently
+  in use at once, plus some slack. A request for a size that was just freed in this way adds to the slack, so a cycle of
+  calls soon finds all its blocks.
+- The free lists have two generations. Every few seconds a thread frees the older, and the younger takes its place.
 """
 
 from thunkwright.codegen.function import Function
@@ -21,6 +27,7 @@ from thunkwright.runtime.core.language import (
     leave_if,
     memory,
     round_up,
+    start_thread,
     symbol,
 )
 
@@ -28,18 +35,39 @@ HEAP_SYMBOL = "thunkwright_heap"
 
 _CLASSES = 4 * 65  # four to each power of two
 _MAPPED_FROM = 128 << 10  # smaller blocks come from the C library
+_SPARE_BYTES = 32 << 20  # the slack that the pool always has
+_WORTH_GIVING_BACK = 1 << 20
+_SWEEP_SECONDS = 4  # an idle block lasts between one and two of these
 
 
 class Heap(Struct):
-    """It starts with the mutex that guards it, and the heads of the free lists follow it."""
+    """It starts with the mutex that guards it. Three tables by size class follow it."""
 
-    limit = Field(at=MUTEX_BYTES)  # on `idle`
+    most_idle = Field(at=MUTEX_BYTES)
     idle = Field()  # the bytes in the free lists
+    used = Field()  # the bytes that have an owner
+    peak = Field()  # the most that was used at once since the last sweep, or that this sweep left
+    slack = Field()  # beyond `_SPARE_BYTES`
     mappings = Field()  # how many have ever been made
+    untrimmed = Field()  # the bytes of small blocks that were freed, which the C library may still hold
+    has_sweeper = Field()
+
+    def _table(self, number: int) -> Pointer:
+        return memory(self.address + Heap.size) + number * _CLASSES
 
     @property
-    def free_lists(self) -> Pointer:
-        return memory(self.address + Heap.size)
+    def young(self) -> Pointer:
+        """The first of the blocks that were released since the last sweep."""
+        return self._table(0)
+
+    @property
+    def old(self) -> Pointer:
+        return self._table(1)
+
+    @property
+    def evicted(self) -> Pointer:
+        """How many blocks were freed to make room, and have not been asked for since."""
+        return self._table(2)
 
 
 class Header(Struct, alignment=ALIGNMENT):
@@ -53,7 +81,7 @@ class Header(Struct, alignment=ALIGNMENT):
     owners = AtomicField()
 
 
-HEAP_BYTES = Heap.size + _CLASSES * WORD
+HEAP_BYTES = Heap.size + 3 * _CLASSES * WORD
 
 
 def _heap(fn: Function) -> Heap:
@@ -89,19 +117,59 @@ def create_block(fn: Function, capacity: Value) -> Value:
 
 
 @Procedure
-def free_idle(fn: Function) -> None:
+def unshelve(fn: Function, free_list: Value) -> Value:
+    """Take the first block of a free list. Null if it is empty."""
+    block = memory(free_list)[0]
+    leave_if(block.eq(0))
+    memory(free_list)[0] = _header(block).next_free
+    _heap(fn).idle -= _header(block).capacity
+    return block
+
+
+def _unshelve(lists: Pointer, size_class: Value) -> Value:
+    return unshelve(lists.fn, (lists + size_class).address)
+
+
+@Procedure
+def free_block(fn: Function, block: Value) -> None:
+    origin, mapped = _header(block).origin, _header(block).mapped
+    with fn.when(mapped.eq(0)):
+        _heap(fn).untrimmed += _header(block).capacity
+        call(fn, "free", origin)
+    with fn.when(mapped.ne(0)):
+        linux.unmap_pages(origin, mapped)
+
+
+@Procedure
+def evict(fn: Function, bytes_to_keep: Value) -> None:
+    """Free idle blocks, the older generation first, and in each the largest."""
     heap = _heap(fn)
-    with fn.loop(0, _CLASSES) as size_class, fn.repeat() as stop_if:
-        block = heap.free_lists[size_class]
-        stop_if(block.eq(0))
-        header = _header(block)
-        heap.free_lists[size_class] = header.next_free
-        origin, mapped = header.origin, header.mapped
-        with fn.when(mapped.eq(0)):
-            call(fn, "free", origin)
-        with fn.when(mapped.ne(0)):
-            linux.unmap_pages(origin, mapped)
-    heap.idle = 0
+    for lists in heap.old, heap.young:
+        with fn.loop(0, _CLASSES) as from_largest, fn.repeat() as stop_if:
+            leave_if(heap.idle <= bytes_to_keep)
+            size_class = _CLASSES - 1 - from_largest
+            block = _unshelve(lists, size_class)
+            stop_if(block.eq(0))
+            heap.evicted[size_class] += 1
+            free_block(fn, block)
+
+
+@Procedure
+def grow(fn: Function, capacity: Value, size_class: Value) -> Value:
+    """Make room for a new block, and make it. Null if there is no memory."""
+    heap = _heap(fn)
+    with fn.when(heap.evicted[size_class] > 0):
+        heap.evicted[size_class] -= 1
+        heap.slack += capacity
+    below_peak = intrinsic("smax", heap.peak - heap.used - capacity, 0)
+    evict(fn, below_peak + heap.slack + _SPARE_BYTES)
+    with fn.loop(0, 2):
+        block = create_block(fn, capacity)
+        with fn.when(block.ne(0)):
+            _header(block).capacity, _header(block).size_class = capacity, size_class
+            fn.leave(block)
+        evict(fn, 0)
+    return fn.index(0)
 
 
 @Procedure
@@ -111,38 +179,67 @@ def find_block(fn: Function, size: Value) -> Value:
     bits = 64 - fn.call("llvm.ctlz.i64", S64, size - 1, fn.constant(PRED, False))
     capacity = round_up(size, size.like(1) << (bits - 3))
     size_class = bits * 4 + (capacity >> (bits - 3)) - 5
-    idle = heap.free_lists[size_class]
-    with fn.when(idle.ne(0)):
-        heap.free_lists[size_class] = _header(idle).next_free
-        heap.idle -= capacity
-        fn.leave(idle)
-    with fn.loop(0, 2):
-        block = create_block(fn, capacity)
-        with fn.when(block.ne(0)):
-            _header(block).capacity, _header(block).size_class = capacity, size_class
-            fn.leave(block)
-        free_idle(fn)
-    return fn.index(0)
+    block = fn.variable(_unshelve(heap.young, size_class))
+    with fn.when(block.get().eq(0), rare=True):
+        block.set(_unshelve(heap.old, size_class))
+        with fn.when(block.get().eq(0)):
+            block.set(grow(fn, capacity, size_class))
+            leave_if(block.get().eq(0))
+    heap.used += capacity
+    heap.peak = intrinsic("smax", heap.peak, heap.used)
+    return block.get()
+
+
+@Procedure
+def sweep(fn: Function) -> Value:
+    """Free the older generation. Not zero if there is reason to sweep again."""
+    heap = _heap(fn)
+    with holding(heap.address):
+        with fn.loop(0, _CLASSES) as size_class:
+            with fn.repeat() as stop_if:
+                block = _unshelve(heap.old, size_class)
+                stop_if(block.eq(0))
+                free_block(fn, block)
+            heap.old[size_class], heap.young[size_class] = heap.young[size_class], 0
+            heap.evicted[size_class] = 0
+        heap.peak, heap.slack = heap.used + heap.idle, 0
+        heap.has_sweeper = goes_on = heap.idle.ne(0).to(S64)
+    return goes_on
+
+
+@Procedure
+def sweeper(fn: Function, unused: Value) -> None:
+    with fn.repeat() as stop_if:
+        call(fn, "sleep", _SWEEP_SECONDS)
+        goes_on = sweep(fn)
+        with fn.when(_heap(fn).untrimmed >= _WORTH_GIVING_BACK):
+            _heap(fn).untrimmed = 0
+            linux.trim_heap(fn)
+        stop_if(goes_on.eq(0))
 
 
 @Procedure
 def shelve(fn: Function, block: Value) -> None:
-    """At the limit all the older blocks go, since most are of sizes that are no longer asked for."""
     heap, header = _heap(fn), _header(block)
-    with fn.when(heap.idle + header.capacity > heap.limit, rare=True):
-        free_idle(fn)
-    header.next_free = heap.free_lists[header.size_class]
-    heap.free_lists[header.size_class] = block
+    header.next_free = heap.young[header.size_class]
+    heap.young[header.size_class] = block
     heap.idle += header.capacity
-    with fn.when(heap.idle > heap.limit, rare=True):
-        free_idle(fn)
+    heap.used -= header.capacity
+    with fn.when(heap.idle > heap.most_idle, rare=True):
+        evict(fn, heap.most_idle)
+    with fn.when((heap.idle >= _WORTH_GIVING_BACK) & heap.has_sweeper.eq(0), rare=True):
+        heap.has_sweeper = start_thread(sweeper.address(fn), 0)
 
 
 @Procedure
-def drain(fn: Function) -> None:
-    """Give every idle block back to the system."""
-    with holding(_heap(fn).address):
-        free_idle(fn)
+def recover_from_fork(fn: Function) -> None:
+    """In the child, which has none of the other threads."""
+    heap = _heap(fn)
+    heap.has_sweeper = 0
+    with fn.when(memory(heap.address)[0].ne(0)):  # one of them held the mutex, so the free lists may be half changed
+        most_idle = heap.most_idle
+        call(fn, "memset", heap.address, 0, HEAP_BYTES)
+        heap.most_idle = most_idle
 
 
 @Procedure

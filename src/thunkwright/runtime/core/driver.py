@@ -9,9 +9,22 @@ from enum import IntEnum
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.ir.dtypes import PRED, S64, U8, U32
+from thunkwright.ir.dtypes import PRED, S64, U32
 from thunkwright.runtime.core import linux, processor, threads
-from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, as_int, call, leave_if, memory
+from thunkwright.runtime.core.language import (
+    WORD,
+    AtomicField,
+    Field,
+    Procedure,
+    Struct,
+    as_int,
+    call,
+    leave_if,
+    memory,
+    symbol,
+)
+
+HOOKS_SYMBOL = "thunkwright_hooks"
 
 _POLL_NS = 100_000_000  # taking the GIL can cost 5 ms beside a busy Python thread
 
@@ -51,13 +64,40 @@ class Run(Struct, alignment=64):
     caller = Field()
     python_thread = Field()  # null if the caller is not Python, which is then never polled
     next_poll = Field()
-    stopped = Field()  # a signal handler raised an exception
+    stopped = Field()  # the call has to end: it failed, or Python has an exception set
+    failure = AtomicField()  # null, or the message of the first kernel that failed
     resume_at = Field()  # after a HOST_CALL, the number of the next command
+
+
+class Hooks(Struct):
+    """Python's functions, which the driver calls with the GIL."""
+
+    check_cancelled = Field()  # it raises if the work of this thread is no longer wanted
+    raise_failure = Field()  # it is given the message, as bytes
+
+
+@Procedure
+def is_interrupted(fn: Function) -> Value:
+    """With the GIL. Not zero if an exception is now set."""
+    leave_if(as_int(call(fn, "PyErr_CheckSignals")).ne(0), 1)
+    result = call(fn, "PyObject_CallNoArgs", Hooks(symbol(fn, HOOKS_SYMBOL)).check_cancelled)
+    call(fn, "Py_DecRef", result)
+    return result.eq(0)
+
+
+def fail(run: Value, message: Value) -> None:
+    """From any task of a kernel: end the run after this launch, with an error. The C string has to outlast the call."""
+    Run(run).failure.swap_if(0, message)
+    Run(run).stopped = 1
+
+
+def has_failed(run: Value) -> Value:
+    return Run(run).failure.load().ne(0)
 
 
 @Procedure
 def poll(fn: Function, address: Value) -> Value:
-    """Now and then, let Python run its signal handlers. Not zero once the call has to end."""
+    """Now and then, ask Python whether to go on. Not zero once the call has to end."""
     run, now = Run(address), linux.nanoseconds(fn, coarse=True)
     due = run.next_poll
     with fn.when((now >= due) & run.stopped.eq(0), rare=True), fn.when(call(fn, "pthread_self").eq(run.caller)):
@@ -65,7 +105,8 @@ def poll(fn: Function, address: Value) -> Value:
         with fn.when(due.ne(0)):
             processor.swap_float_mode(run.callers_float_mode)
             call(fn, "PyEval_RestoreThread", run.python_thread)
-            run.stopped = as_int(call(fn, "PyErr_CheckSignals")).ne(0)
+            with fn.when(is_interrupted(fn).ne(0)):
+                run.stopped = 1
             run.python_thread = call(fn, "PyEval_SaveThread")
             processor.swap_float_mode(run.float_mode)
     return run.stopped
@@ -86,7 +127,7 @@ Watch = Callable[[Command, threads.Job | None, Callable[[], object]], object]
 def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
     run, position = Run(address), fn.variable(first)
     slots, local_end = run.slots, run.local_end
-    job = threads.Job(fn.stack(U8, threads.Job.size).address.to(S64))
+    job = threads.Job.on_stack(fn)
     with fn.repeat(), fn.repeat() as next_command_if:
         command = Command(position.get())
         opcode, slot = command.opcode, slots + command.slot * WORD
@@ -146,11 +187,21 @@ def drive(fn: Function, address: Value, first: Value) -> Value:
     """Called without the GIL, once `python_thread` is set. Runs from `first` to an END. Not zero if it was stopped."""
     run = Run(address)
     run.next_poll, run.stopped = 0, 0
+    run.failure.store(0)
     run.caller = select(run.python_thread.ne(0), call(fn, "pthread_self"), 0)
     run.callers_float_mode = processor.swap_float_mode(run.float_mode)
     walk(fn, address, first)
     processor.swap_float_mode(run.callers_float_mode)
     return run.stopped
+
+
+@Procedure
+def raise_failure(fn: Function, message: Value) -> None:
+    leave_if(call(fn, "PyErr_Occurred").ne(0))
+    text = call(fn, "PyBytes_FromString", message)
+    leave_if(text.eq(0))
+    call(fn, "PyObject_CallOneArg", Hooks(symbol(fn, HOOKS_SYMBOL)).raise_failure, text)
+    call(fn, "Py_DecRef", text)
 
 
 @Procedure
@@ -160,4 +211,6 @@ def execute(fn: Function, address: Value, first: Value) -> Value:
     run.python_thread = call(fn, "PyEval_SaveThread")
     drive(fn, address, first)
     call(fn, "PyEval_RestoreThread", run.python_thread)
+    with fn.when(has_failed(address), rare=True):
+        raise_failure(fn, run.failure.load())
     return run.stopped

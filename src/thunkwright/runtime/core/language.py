@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS, Value
@@ -51,6 +53,20 @@ def leave_if(condition: Value, result: Word = 0) -> None:
     fn = condition.fn
     with fn.when(condition):
         fn.leave(fn.index(result))
+
+
+def start_thread(function: Value, argument: Word) -> Value:
+    """Run `function(argument)` on a thread that nobody joins. False if the system refuses one."""
+    fn, thread = function.fn, function.fn.stack(S64, 1)
+    started = as_int(call(fn, "pthread_create", thread.address, 0, function, argument)).eq(0)
+    with fn.when(started):
+        call(fn, "pthread_detach", thread[0])
+    return started
+
+
+def c_string(fn: Function, text: str) -> Value:
+    """The address of a constant."""
+    return fn.table(np.frombuffer(text.encode() + b"\0", np.uint8)).address.to(S64)
 
 
 class Procedure:
@@ -150,6 +166,13 @@ class Struct:
 
     def __init__(self, address: Value) -> None:
         self.address = address
+
+    def address_of(self, field: str) -> Value:
+        return self.address + self.words[field] * WORD
+
+    @classmethod
+    def on_stack(cls, fn: Function) -> Self:
+        return cls(fn.stack(S64, cls.size // WORD).address.to(S64))
 
     @classmethod
     def item(cls, array: Value, position: Word) -> Self:

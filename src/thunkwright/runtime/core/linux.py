@@ -9,7 +9,7 @@ import resource
 from pathlib import Path
 
 from thunkwright.codegen.function import Function
-from thunkwright.codegen.values import Value, intrinsic, select
+from thunkwright.codegen.values import ADDRESS, Value, intrinsic, select
 from thunkwright.ir.dtypes import S64
 from thunkwright.runtime.core.language import WORD, Word, as_int, call
 
@@ -71,6 +71,14 @@ def unmap_pages(start: Value, size: Value) -> None:
 
 def prefer_huge_pages(start: Value, size: Value) -> None:
     call(start.fn, "madvise", start, size, _MADV_HUGEPAGE)
+
+
+def trim_heap(fn: Function) -> None:
+    """Have the C library give its free pages back. Only glibc needs to be asked, and only it has the function."""
+    fn.declare("malloc_trim", "declare extern_weak i32 @malloc_trim(i64)")
+    trim = Value(fn, ADDRESS, 1, "@malloc_trim").to(S64)
+    with fn.when(trim.ne(0)):
+        call(fn, trim, 0)
 
 
 # For Python

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.ir.dtypes import S64
 from thunkwright.runtime.core import linux, processor
 from thunkwright.runtime.core.language import (
     AtomicField,
@@ -20,10 +19,10 @@ from thunkwright.runtime.core.language import (
     Procedure,
     Struct,
     Word,
-    as_int,
     call,
     fence,
     leave_if,
+    start_thread,
     symbol,
 )
 
@@ -68,6 +67,7 @@ class Pool(Struct, alignment=_LINE):
     wakings = AtomicField()  # workers sleep on this
     unfinished = AtomicField(at=_LINE)  # the caller sleeps on this
     caller_asleep = AtomicField()
+    blas_slots = Field(at=2 * _LINE)  # a mutex
 
     def seat(self, participant: Word) -> Seat:
         return Seat.item(self.address + Pool.size, participant)
@@ -76,7 +76,7 @@ class Pool(Struct, alignment=_LINE):
 POOL_BYTES = Pool.size + MAX_THREADS * Seat.size
 
 
-def _pool(fn: Function) -> Pool:
+def pool_of(fn: Function) -> Pool:
     return Pool(symbol(fn, POOL_SYMBOL))
 
 
@@ -109,7 +109,7 @@ def _spin(fn: Function, ready: Callable[[], Value], patience: Word) -> None:
 
 @Procedure
 def empty_seat(fn: Function, owner: Value, me: Value) -> None:
-    pool = _pool(fn)
+    pool = pool_of(fn)
     seat, mine, finished = pool.seat(owner), owner.eq(me), fn.variable(fn.index(0))
     with fn.repeat() as stop_if:
         tasks = seat.tasks.load()
@@ -129,7 +129,7 @@ def empty_seat(fn: Function, owner: Value, me: Value) -> None:
 
 @Procedure
 def work(fn: Function, me: Value, participants: Value) -> None:
-    pool = _pool(fn)
+    pool = pool_of(fn)
     empty_seat(fn, me, me)
     with fn.loop(me + 1, me + participants) as other:
         leave_if(pool.unfinished.load().eq(0) | _has_work(pool.seat(me)))
@@ -138,7 +138,7 @@ def work(fn: Function, me: Value, participants: Value) -> None:
 
 @Procedure
 def await_work(fn: Function, me: Value) -> None:
-    pool = _pool(fn)
+    pool = pool_of(fn)
     seat = pool.seat(me)
     _spin(fn, lambda: _has_work(seat), _IDLE_NS)
     wakings = pool.wakings.load()
@@ -151,7 +151,7 @@ def await_work(fn: Function, me: Value) -> None:
 
 @Procedure
 def worker(fn: Function, me: Value) -> None:
-    seat = _pool(fn).seat(me)
+    seat = pool_of(fn).seat(me)
     with fn.repeat():
         await_work(fn, me)
         work(fn, me, _unpack(seat.tasks.load())[2])
@@ -160,7 +160,7 @@ def worker(fn: Function, me: Value) -> None:
 @Procedure
 def await_tasks(fn: Function, started: Value) -> None:
     """A task that is running takes no longer than the caller's share did. After that, its worker has lost its core."""
-    pool = _pool(fn)
+    pool = pool_of(fn)
     leave_if(pool.unfinished.load().eq(0))
     patience = intrinsic("smin", linux.nanoseconds(fn) - started + _SPIN_NS, _IDLE_NS)
     _spin(fn, lambda: pool.unfinished.load().eq(0), patience)
@@ -175,11 +175,9 @@ def await_tasks(fn: Function, started: Value) -> None:
 
 @Procedure
 def share_out(fn: Function, job: Value, first: Value, count: Value, participants: Value) -> None:
-    pool, thread = _pool(fn), fn.stack(S64, 1)
+    pool = pool_of(fn)
     with fn.loop(pool.workers + 1, participants) as newcomer:
-        # If the system refuses a thread, the others take the tasks from its seat.
-        with fn.when(as_int(call(fn, "pthread_create", thread.address, 0, worker.address(fn), newcomer)).eq(0)):
-            call(fn, "pthread_detach", thread[0])
+        start_thread(worker.address(fn), newcomer)  # if the system refuses, the others take the tasks from its seat
         pool.workers = newcomer
 
     pool.unfinished.store(count)
@@ -208,7 +206,7 @@ def share_out(fn: Function, job: Value, first: Value, count: Value, participants
 @Procedure
 def launch(fn: Function, job: Value, tasks: Value, threads: Value) -> None:
     """Run every task of a job. While another caller has the pool, this one works alone."""
-    pool = _pool(fn)
+    pool = pool_of(fn)
     with fn.loop(0, tasks) as task:
         participants = intrinsic("smin", threads, tasks - task)
         with fn.when(participants > 1), fn.when(pool.taken.swap_if(0, 1)):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from thunkwright import provenance
 from thunkwright.errors import Error, LimitError, ParseError, ShapeError, UnsupportedError
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
 from thunkwright.ir.ops.base import one_or_tuple
@@ -99,7 +100,7 @@ class Rule(NamedTuple):
         return self.lower(site)
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = provenance.Table()
 
 
 def rule(

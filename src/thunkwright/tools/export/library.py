@@ -18,7 +18,7 @@ from thunkwright.options import Options
 from thunkwright.runtime.core import blocks, driver, entry, linux, processor, threads
 from thunkwright.runtime.core.driver import Command, Opcode, Run
 from thunkwright.runtime.core.entry import Plan
-from thunkwright.runtime.core.language import MUTEX_BYTES, WORD, Field, Procedure, Struct, call, leave_if, memory
+from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory
 from thunkwright.runtime.direct import lay_out_call
 from thunkwright.runtime.image import Image, build_image
 from thunkwright.runtime.linked import lay_out
@@ -46,7 +46,7 @@ def _global(fn: Function, name: str) -> Value:
 @Procedure
 def forget_threads(fn: Function) -> None:
     call(fn, "memset", _global(fn, threads.POOL_SYMBOL), 0, threads.POOL_BYTES)
-    call(fn, "memset", _global(fn, blocks.HEAP_SYMBOL), 0, MUTEX_BYTES)
+    blocks.recover_from_fork(fn)
 
 
 @Procedure
@@ -54,7 +54,7 @@ def start_up(fn: Function) -> None:
     machine = _Machine(_global(fn, "export.machine"))
     machine.is_supported, machine.cores = features.is_supported(fn), linux.allowed_cores(fn)
     heap = blocks.Heap(_global(fn, blocks.HEAP_SYMBOL))
-    heap.limit = (Plan(_global(fn, "export.plan")).scratch_bytes + linux.PAGE) * _SPARE_BLOCKS
+    heap.most_idle = (Plan(_global(fn, "export.plan")).scratch_bytes + linux.PAGE) * _SPARE_BLOCKS
     call(fn, "pthread_atfork", 0, 0, forget_threads.address(fn))
 
 
