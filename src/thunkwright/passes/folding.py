@@ -1,4 +1,4 @@
-"""Constant folding, by the interpreter."""
+"""Constant folding, by the interpreter, wherever that gives the bits that a run would."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,6 +9,7 @@ from thunkwright import interpreter
 from thunkwright.analysis import instr_cost
 from thunkwright.ir import Builder, Computation, Instr, ops
 from thunkwright.passes.registry import register
+from thunkwright.passes.reproducible import depends_on_order, is_approximated
 from thunkwright.passes.rewrite import Rules, is_replaceable
 
 SMALL = 64  # elements: a literal of this size may stand for broadcasts and iotas
@@ -28,7 +29,7 @@ _spent: WeakKeyDictionary[Computation, int] = WeakKeyDictionary()  # kept betwee
 
 @fold_constants.rule(*FOLDABLE)
 def fold_within_budget(b: Builder, instr: Instr) -> Instr | None:
-    if not all(map(is_known, instr.operands)):
+    if not all(map(is_known, instr.operands)) or is_approximated(instr):
         return None
     stored = sum(_stored_elements(operand) for operand in instr.operands)
     sizes = [leaf.size for _, leaf in instr.shape.leaves()]
@@ -53,10 +54,13 @@ def is_known(instr: Instr) -> bool:
 
 
 def fold(b: Builder, instr: Instr) -> Instr | None:
-    """The value of an instruction whose operands are known."""
-    if instr.has_side_effect or not is_replaceable(instr):
+    """The value of an instruction whose operands are known, unless a run might give another."""
+    if instr.has_side_effect or not is_replaceable(instr) or is_approximated(instr):
         return None
-    value = _value(instr)
+    operands = [_value(operand) for operand in instr.operands]
+    if depends_on_order(instr, operands):
+        return None
+    value = interpreter.evaluate_instr(instr, operands)
     parts = [b.constant(np.asarray(part)) for part in (value if instr.shape.is_tuple else [value])]
     return b.pack(parts) if instr.shape.is_tuple else parts[0]
 
