@@ -19,7 +19,7 @@ from thunkwright.native import installed
 from thunkwright.options import Options
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_library.py"
-LAYER = dense_layer(200, 200, 200)
+LAYER = dense_layer(200, 160, 200)
 
 
 @pytest.fixture(autouse=True)
@@ -135,8 +135,16 @@ def test_a_library_must_also_win_with_the_neighbours_that_we_would_fuse(monkeypa
 
 @needs("onednn")
 def test_weights_that_a_loop_keeps_stay_with_our_kernels(stopwatch, capsys):
-    assert contents(tw.compile(recurrence(200), report_libraries=True).module) == []
+    assert contents(tw.compile(recurrence(160), report_libraries=True).module) == []
     assert "a loop keeps an operand" in capsys.readouterr().err
+
+
+@needs("onednn")
+def test_long_sums_stay_with_our_kernels(stopwatch, capsys):
+    deep = dense_layer(64, 4000, 64)
+    assert contents(tw.compile(deep, report_libraries=True).module) == []
+    assert "no library adds so many terms accurately" in capsys.readouterr().err
+    assert contents(tw.compile(deep, fast_math=True).module)
 
 
 @needs("onednn")
@@ -164,7 +172,7 @@ def test_small_dots_and_other_processors_are_not_measured(stopwatch):
 
 @needs("onednn")
 def test_equal_layers_share_a_measurement(stopwatch):
-    shape = "f32[200,200]"
+    shape = "f32[160,160]"
     lines = [
         f"d = {shape} dot(a, b), {MATRIX}",
         f"e = {shape} dot(c, f), {MATRIX}",

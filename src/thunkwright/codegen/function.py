@@ -47,7 +47,7 @@ class Variable:
     def __init__(self, initial: Value) -> None:
         fn = initial.fn
         self._parts = [(part, fn.allocate(part.type)) for part in initial.parts or (initial,)]
-        self.lanes = initial.lanes
+        self.fn, self.dtype, self.lanes = fn, initial.dtype, initial.lanes
         self.set(initial)
 
     def get(self) -> Value:

@@ -18,6 +18,7 @@ from thunkwright.cpu.matmul.convolutions import split_dilated_inputs
 from thunkwright.cpu.matmul.operands import is_matmul
 from thunkwright.cpu.matmul.prepare import PrepareMatmuls
 from thunkwright.cpu.reductions import rewrite_reductions
+from thunkwright.cpu.scatters import widen_scatters
 from thunkwright.emit import Call, emit_program
 from thunkwright.errors import UnsupportedError
 from thunkwright.fusion import Fuse
@@ -51,8 +52,9 @@ def passes(
     return [
         *overlap.prepare,
         custom_calls.prepare,
-        library.prepare,
         rewrite_reductions,
+        widen_scatters,  # after the rewrite of select-and-scatter, and before that of the sorts that it may add
+        library.prepare,
         split_dilated_inputs,
         *overlap.fenced(*handover),
         *fusion_passes(target, options, overlap),

@@ -15,6 +15,7 @@ from thunkwright.expand.newer_ops import expand_newer_ops
 from thunkwright.expand.regions import expand_regions
 from thunkwright.expand.shards import expand_shard_maps
 from thunkwright.expand.special import expand_special_functions
+from thunkwright.expand.sums import expose_sums
 from thunkwright.ir import Instr, Module, ops
 from thunkwright.options import Options
 from thunkwright.passes import Context, PassLike, Pipeline, Rules, inline_calls, register
@@ -68,7 +69,7 @@ def for_interpreter(options: Options, kept: Callable[[Instr], object] | None = N
         pad_dynamic_shapes,
         expand_rng,
     ]
-    return [_IfUnusual("expand_unusual_ops", unusual), drop_layouts, inline_calls]
+    return [_IfUnusual("expand_unusual_ops", unusual), drop_layouts, inline_calls, expose_sums]
 
 
 def for_native(
@@ -83,5 +84,6 @@ for _pass in (
     FillElidedConstants, expand_bitcasts, expand_library_calls, expand_special_functions,
     expand_fusions, drop_layouts, pad_dynamic_shapes, expand_rng, expand_newer_ops, expand_composite_ops,
     expand_regions, expand_asynchronous_ops, expand_collectives, expand_shard_maps, expand_to_data_movement,
+    expose_sums,
 ):  # fmt: skip
     register(_pass)

@@ -9,6 +9,7 @@ from thunkwright.codegen.kernel import Implementation
 from thunkwright.cpu.backend import fingerprint, rng_state, tidy_tuples
 from thunkwright.cpu.lapack import tiny
 from thunkwright.cpu.reductions import rewrite_reductions
+from thunkwright.cpu.scatters import widen_scatters
 from thunkwright.custom_calls import Plan, resolve
 from thunkwright.emit import Call
 from thunkwright.errors import UnsupportedError
@@ -47,6 +48,7 @@ def passes(target: Target, options: Options, overlap: Overlap = NO_OVERLAP) -> l
         *overlap.prepare,
         _unroll_tiny_lapack,
         rewrite_reductions,
+        widen_scatters,
         rewrites.order_scatters(options.deterministic),
         rewrites.prepare_sorts,
         rewrites.split_long_loops,

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from thunkwright.interpreter import sums
 from thunkwright.interpreter.machine import Step, Value, rule
 from thunkwright.interpreter.movement import pad, windows
 from thunkwright.interpreter.numbers import Array, convert, type_of, widen, widest
 from thunkwright.ir import DType, ops
 
 _PATCH_ELEMENTS = 2**23  # how much of a convolution's unfolded input may exist at once
+_DEPTH_PER_PRODUCT = 128  # a BLAS may add this many terms one after another
 
 
 def accumulators(result: DType, *operands: Array) -> list[Array]:
@@ -26,7 +28,9 @@ def _matmul(a: Array, b: Array) -> Any:
         a_float, b_float = a.astype(np.float64), b.astype(np.float64)
         if abs(a_float).max() * abs(b_float).max() * a.shape[-1] < 2**52:  # exact, and BLAS is far quicker
             return (a_float @ b_float).astype(np.int64)
-    return a @ b
+    if a.dtype == np.int64:
+        return a @ b
+    return sums.by_halves(lambda i, j: a[..., i:j] @ b[..., i:j, :], 0, a.shape[-1], _DEPTH_PER_PRODUCT)
 
 
 def _grouped(x: Array, *groups: Sequence[int]) -> Array:
@@ -72,10 +76,13 @@ def _convolution(op: ops.Convolution, step: Step, x: Array, kernel: Array) -> Ar
     kernel = np.moveaxis(kernel.reshape(groups, outputs // groups, *kernel.shape[1:]), (2, 1), (-2, -1))
     sizes = [w.size for w in window]
     looped = next((d for d in range(rank) if patches.size // math.prod(sizes[:d]) <= _PATCH_ELEMENTS), rank)
-    total = np.zeros((groups, batch * math.prod(places), outputs // groups), x.dtype)
-    for tap in np.ndindex(*sizes[:looped]):
-        rows = patches[(every,) * (2 + rank) + tap].reshape(*total.shape[:2], -1)
-        total += _matmul(rows, kernel[(every, *tap)].reshape(groups, -1, total.shape[2]))
+
+    def product(number: int, _: int) -> Any:
+        tap: tuple[Any, ...] = np.unravel_index(number, sizes[:looped])
+        rows = patches[(every,) * (2 + rank) + tap].reshape(groups, batch * math.prod(places), -1)
+        return _matmul(rows, kernel[(every, *tap)].reshape(groups, -1, outputs // groups))
+
+    total = sums.by_halves(product, 0, math.prod(sizes[:looped]), 1)
     result = np.moveaxis(total.transpose(1, 0, 2).reshape(batch, *places, outputs), -1, 1)
     return convert(result.transpose(np.argsort(labels.output)), step.dtype)
 
@@ -124,7 +131,7 @@ def _features_last(feature_index: int, x: Array) -> Array:
 
 
 def _sum_per_feature(x: Array) -> Any:
-    return x.sum(tuple(range(x.ndim - 1)))
+    return sums.total(x, range(x.ndim - 1))
 
 
 def _mean_per_feature(x: Array) -> Any:

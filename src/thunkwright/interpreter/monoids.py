@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from thunkwright.interpreter import sums
 from thunkwright.interpreter.numbers import Array, convert, flip_negatives, total_order_key, widen, widest
 from thunkwright.ir import Computation, DType, ops
 
@@ -27,8 +28,18 @@ class Monoid(NamedTuple):
     enter: Callable[[Array], Array]
     leave: Callable[[Array], Array]
 
-    def reduce(self, x: Array, axis: int | tuple[int, ...]) -> Any:
-        return self.ufunc.reduce(x, axis, self.identity.dtype, initial=self.identity[()])
+    @property
+    def _is_float_sum(self) -> bool:
+        return self.ufunc is np.add and self.identity.dtype.kind in "fc"
+
+    def reduce(self, x: Array, axes: tuple[int, ...]) -> Any:
+        if self._is_float_sum:
+            return sums.total(x, axes)
+        return self.ufunc.reduce(x, axes, self.identity.dtype, initial=self.identity[()])
+
+    def accumulate(self, x: Array) -> Array:
+        """Along the first dimension."""
+        return sums.running_total(x) if self._is_float_sum else self.ufunc.accumulate(x, dtype=x.dtype)
 
 
 def recognise(reducer: Computation) -> Monoid | None:

@@ -82,12 +82,12 @@ def _slide(monoid: monoids.Monoid, x: Array, w: ops.WindowDim) -> Any:
         firsts = np.arange(w.positions(len(x))) * w.stride - w.low
         limits = firsts + w.size
         if firsts[-1] <= 0 < limits[0]:
-            return monoid.ufunc.accumulate(x, dtype=x.dtype)[np.minimum(limits, len(x)) - 1]
+            return monoid.accumulate(x)[np.minimum(limits, len(x)) - 1]
         if firsts[-1] < len(x) <= limits[0]:
-            return monoid.ufunc.accumulate(x[::-1], dtype=x.dtype)[::-1][np.maximum(firsts, 0)]
+            return monoid.accumulate(x[::-1])[::-1][np.maximum(firsts, 0)]
     padded = pad(x, monoid.identity, [(w.low, w.high, w.base_dilation - 1)] + [(0, 0, 0)] * (x.ndim - 1))
     view = windows(padded, [(w.size - 1) * w.window_dilation + 1, *x.shape[1:]]).squeeze(tuple(range(1, x.ndim)))
-    return monoid.reduce(view[:: w.stride, :: w.window_dilation], 1)
+    return monoid.reduce(view[:: w.stride, :: w.window_dilation], (1,))
 
 
 def _taps(window: ops.Window, dims: Sequence[int]) -> Iterator[tuple[_Region, _Region]]:

@@ -6,6 +6,7 @@ from typing import ClassVar
 from thunkwright.codegen.kernel import Implementation
 from thunkwright.errors import Error, OptionError
 from thunkwright.ir import Computation, DType, Instr, ops
+from thunkwright.loops.definitions import reduction_size
 from thunkwright.options import Options, unknown
 from thunkwright.target import Target
 
@@ -31,6 +32,7 @@ class Library:
     grows_up: ClassVar[bool] = True  # into producers, as well as consumers
     merges: ClassVar[bool] = True  # with neighbouring fusions of its own
     most_absorbed: ClassVar[int | None] = None  # the starter and merged fusions do not count
+    longest_sum: ClassVar[int | None] = None  # terms, in 32 bits or more, that it adds as accurately as the rules ask
 
     def __init__(self, target: Target, options: Options) -> None:
         self.target = target
@@ -58,6 +60,11 @@ class Library:
     def takes_broadcast(self, broadcast: Instr, starter: Instr) -> bool:
         """Whether a binary op may read a parameter through this broadcast, which keeps the order of dimensions."""
         return False
+
+    def is_accurate(self, instr: Instr) -> bool:
+        """Whether `auto` may give it an instruction that it supports."""
+        is_wide = any(x.shape.dtype.bits >= 32 and not x.shape.dtype.is_integer for x in instr.operands)
+        return self.longest_sum is None or not is_wide or reduction_size(instr) <= self.longest_sum
 
     def result_type(self, instr: Instr) -> DType:
         """The type that the library really gives. Where that differs, a `convert` follows the op in the fusion."""

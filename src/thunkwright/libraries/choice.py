@@ -75,6 +75,11 @@ class _Chooser:
         if max(sum(map(work, group.members)) for group in groups) < _LEAST_WORK:
             self._report(first, "ours", "too small to measure")
             return None
+        if not self._options.fast_math:
+            groups = [group for group in groups if all(map(group.library.is_accurate, group.members))]
+        if not groups:
+            self._report(first, "ours", "no library adds so many terms accurately")
+            return None
         products = [x for group in groups for x in group.members if isinstance(x.op, ops.Dot | ops.Convolution)]
         if any(samples.views_loop_invariant(x) for product in products for x in product.operands):
             self._report(first, "ours", "a loop keeps an operand, which only our kernels can pack once")

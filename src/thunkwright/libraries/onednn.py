@@ -16,6 +16,7 @@ from thunkwright.ir.dtypes import BF16, F32, S64, U8
 from thunkwright.libraries.base import Refusal
 from thunkwright.libraries.graphs import Api, Graph, GraphLibrary, on_stack, size_in_bytes, words
 from thunkwright.libraries.tiles import Node
+from thunkwright.loops import sums
 from thunkwright.runtime.core.language import WORD, memory
 
 # The numbers of oneDNN's enumerations.
@@ -39,6 +40,7 @@ class OneDnn(GraphLibrary):
     grows_up = False
     merges = False
     most_absorbed = 4
+    longest_sum = sums.MOST_IN_A_ROW  # its kernels add a whole depth into one register
 
     def open(self) -> Api:
         return _open(self.path)

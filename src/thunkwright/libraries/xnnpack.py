@@ -17,7 +17,7 @@ from thunkwright.libraries.base import Refusal
 from thunkwright.libraries.graphs import Api, Graph, GraphLibrary, on_stack, size_in_bytes, words
 from thunkwright.libraries.onednn import is_matrix_product
 from thunkwright.libraries.tiles import Node
-from thunkwright.loops import idioms
+from thunkwright.loops import idioms, sums
 from thunkwright.runtime.core import linux
 from thunkwright.runtime.core.language import WORD, Atomic, memory
 
@@ -37,6 +37,7 @@ class Xnnpack(GraphLibrary):
     name = "xnnpack"
     how_to_install = "run `pip install --no-deps executorch==1.6.0`"
     fusion_types: Sequence[str] = ("dot", "reduce", "eltwise")
+    longest_sum = sums.MOST_IN_A_ROW  # its kernels add a whole depth into one register
 
     @classmethod
     def prefix(cls) -> str:

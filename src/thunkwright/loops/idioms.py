@@ -1,5 +1,6 @@
 """Recognising what a reduction or an update means."""
 
+import math
 from typing import Any
 
 import ml_dtypes
@@ -62,3 +63,17 @@ def disjoint_update_dims(instr: Instr) -> list[int]:
     kept = [d for d in range(rank) if d not in op.inserted_window_dims + op.input_batching_dims]
     fixed = [u for u, d in zip(op.update_window_dims, kept, strict=True) if d not in op.scatter_dims_to_operand_dims]
     return fixed + [batch[d - (d > op.index_vector_dim)] for d in op.scatter_indices_batching_dims]
+
+
+def updates_in_turn(scatter: Instr) -> int:
+    """How many elements of the updates one thread would have to apply, to keep those that may meet in order."""
+    disjoint = disjoint_update_dims(scatter)
+    return math.prod(size for d, size in enumerate(scatter.operands[-1].shape.dims) if d not in disjoint)
+
+
+def updates_may_meet(scatter: Instr) -> bool:
+    """Whether two of a scatter's updates may go to one element."""
+    op, dims = scatter.op, scatter.operands[-1].shape.dims
+    assert isinstance(op, ops.Scatter)
+    apart = {*disjoint_update_dims(scatter), *op.update_window_dims}
+    return not op.unique_indices and any(size > 1 for d, size in enumerate(dims) if d not in apart)

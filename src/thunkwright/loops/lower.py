@@ -1,13 +1,17 @@
 """From a fusion and its plan to the loop IR."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
-from thunkwright.ir import Instr, ops
-from thunkwright.loops import definitions, idioms, storage
+import numpy as np
+
+from thunkwright.ir import Instr, dtypes, ops
+from thunkwright.loops import definitions, idioms, storage, sums
 from thunkwright.loops.definitions import converted
-from thunkwright.loops.index import ZERO, Var
+from thunkwright.loops.index import ZERO, Var, flatten
 from thunkwright.loops.nodes import (
+    Apply,
     Buffer,
     Const,
     Expr,
@@ -15,11 +19,12 @@ from thunkwright.loops.nodes import (
     Grid,
     Nest,
     Pick,
+    Position,
     Region,
     Stage,
 )
 from thunkwright.loops.plan import StagePlan, plan_of
-from thunkwright.loops.reader import Array, ArrayReader, Span, loops_over
+from thunkwright.loops.reader import Array, ArrayReader, Span, local_array, loops_over
 from thunkwright.loops.sharing import share_locals
 from thunkwright.loops.stage import StageLowering, is_product, loop_dims, main_instr, monoid_of
 
@@ -45,6 +50,8 @@ class Lowering:
             buffer = Buffer(f"arg{number}", shape.dtype, size, "argument", number)
             self.arguments[instr] = Array(buffer, shape.dims, shape.layout)
         self.partials = {s: self._partial(self.instrs[s.roots[0]]) for s in self.plan.stages if s.partial}
+        # A task that adds many blocks to a partial sum carries it into a total now and then.
+        self.totals = {s: self._partial(self.instrs[s.roots[0]]) for s in self.partials if self._is_carried(s)}
 
         regions = tuple(self._region(pieces) for pieces in itertools.product(*self._pieces()))
         self.grids = [Grid(self.task, regions, tuple(map(self._clear_partial, self.partials)))]
@@ -58,6 +65,34 @@ class Lowering:
         self.workspace_bytes += size * dtype.size
         buffer = Buffer(f"partial{start}", dtype, size, "argument", len(self.arguments), start)
         return Array(buffer, root.shape.dims, start=self.task.index * stride)
+
+    def _summed_axes(self, stage: StagePlan) -> list[int]:
+        rank = len(loop_dims(stage.kind, self.instrs[stage.roots[0]]))
+        return [axis for axis, position in enumerate(stage.axes) if position >= rank]
+
+    def _blocks_per_carry(self, stage: StagePlan) -> int:
+        """A matmul adds each of its runs to the partial result, and any other stage one sum for the block."""
+        root, extents = self.instrs[stage.roots[0]], self._extents(stage)
+        for position, tile in zip(stage.axes, self.plan.tiles, strict=True):
+            extents[position] = tile
+        runs = -(-math.prod(extents[root.shape.rank :]) // sums.RUN) if stage.kind == "matmul" else 1
+        return max(1, sums.MOST_RUNS_IN_A_TASK // runs)
+
+    def _is_carried(self, stage: StagePlan) -> bool:
+        extents = self._extents(stage)
+        counts = [-(-extents[position] // tile) for position, tile in zip(stage.axes, self.plan.tiles, strict=True)]
+        blocks = min(math.prod(counts[axis] for axis in self._summed_axes(stage)), math.prod(counts) / self.plan.tasks)
+        combine = monoid_of(self.instrs[stage.roots[0]])
+        return blocks > self._blocks_per_carry(stage) and sums.rounds(combine, self.partials[stage].buffer.dtype)
+
+    def _carry(self, stage: StagePlan, spans: Sequence[Span], blocks: Sequence[Var]) -> Nest:
+        summed, period = [blocks[axis] for axis in self._summed_axes(stage)], self._blocks_per_carry(stage)
+        number = flatten([var.index for var in summed], [var.extent for var in summed])
+        is_due = Apply(
+            ops.Compare("EQ"), dtypes.PRED, Position(dtypes.S64, number % period), Const(np.zeros((), np.int64))
+        )
+        loops, index = loops_over(spans, "i")
+        return Nest(tuple(loops), sums.carried(self.totals[stage], self.partials[stage], index), condition=is_due)
 
     def _extents(self, stage: StagePlan) -> list[int]:
         root = self.instrs[stage.roots[0]]
@@ -86,14 +121,14 @@ class Lowering:
                 for root, position in zip(roots, stage.roots, strict=True)
             ]
             stages += self.stage_lowering(stage, roots, targets, arrays, spans[:rank], spans[rank:]).stages()
+            if stage in self.totals:
+                stages.append(self._carry(stage, spans[:rank], [var for var, _ in pieces]))
             arrays.update(zip(roots, targets, strict=True))
         self._share(stages)
         return Region(tuple(var for var, _ in pieces if var.extent > 1), tuple(stages))
 
     def _local(self, root: Instr, position: int, spans: Sequence[Span]) -> Array:
-        dims, layout = tuple(size for _, size in spans), root.shape.layout
-        buffer = Buffer(f"local{position}", root.shape.dtype, storage.stored_size(dims, layout), "local")
-        return Array(buffer, dims, layout, tuple(origin for origin, _ in spans))
+        return local_array(f"local{position}", root.shape.dtype, spans, root.shape.layout)
 
     def _share(self, stages: Sequence[Stage]) -> None:
         share_locals(stages, _WORTH_SHARING)
@@ -102,7 +137,8 @@ class Lowering:
         array = self.partials[stage]
         loops, index = loops_over([(ZERO, size) for size in array.dims], "i")
         neutral = idioms.identity(monoid_of(self.instrs[stage.roots[0]]), array.buffer.dtype)
-        return Nest(tuple(loops), (array.store(index, Const(neutral)),))
+        cleared = filter(None, [array, self.totals.get(stage)])
+        return Nest(tuple(loops), tuple(each.store(index, Const(neutral)) for each in cleared))
 
     def _join_partials(self, stage: StagePlan) -> Grid:
         root, array = self.instrs[stage.roots[0]], self.partials[stage]
@@ -119,6 +155,11 @@ class Lowering:
             initial: Expr = definitions.zero(dtype)
         else:
             initial = reader.read(*((root.operands[0], index) if stage.kind == "scatter" else (root.operands[1], ())))
-        total = Fold([self.task], monoid_of(root), [converted(initial, dtype)], [array.load(index)])
+        part: Expr = array.load(index)
+        if stage in self.totals:
+            part = Apply(ops.Add(), dtype, self.totals[stage].load(index), part)
+        total = Fold(
+            [self.task], monoid_of(root), [converted(initial, dtype)], [part], sums.MOST_RUNS - sums.MOST_RUNS_IN_A_TASK
+        )
         nest = Nest(tuple(loops), (self.arguments[root].store(index, converted(Pick(total, 0), root.shape.dtype)),))
         return Grid(Var("task", tasks), (Region((block,) * (tasks > 1), (nest,)),))

@@ -97,16 +97,23 @@ class Fold(Expr):
 
     An op as `combine` may be applied in any order; with two values and one accumulator, it sums their products.
     A computation is applied in order; a value beyond its accumulators says whether the point counts.
+    `longest_run` is for a sum that must be more accurate than most, since its terms are sums themselves.
     """
 
-    __slots__ = ("combine", "initial", "loops", "values")
+    __slots__ = ("combine", "initial", "longest_run", "loops", "values")
 
     def __init__(
-        self, loops: Sequence[Var], combine: ops.Op | Computation, initial: Sequence[Expr], values: Sequence[Expr]
+        self,
+        loops: Sequence[Var],
+        combine: ops.Op | Computation,
+        initial: Sequence[Expr],
+        values: Sequence[Expr],
+        longest_run: int | None = None,
     ) -> None:
         super().__init__(initial[0].dtype, (*initial, *values))
         self.loops, self.combine, self.initial, self.values = tuple(loops), combine, tuple(initial), tuple(values)
         self.variables -= frozenset(loops)
+        self.longest_run = longest_run
 
 
 class Pick(Expr):
@@ -186,7 +193,15 @@ class Matmul:
     group: int = 1
 
 
-Stage = Nest | Prefix | Matmul
+@dataclass(frozen=True)
+class Repeat:
+    """Runs its stages for each value of `var`, in order."""
+
+    var: Var
+    stages: tuple[Stage, ...]
+
+
+Stage = Nest | Prefix | Matmul | Repeat
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,30 @@ from collections.abc import Iterator, Sequence
 
 from thunkwright.ir import Computation
 from thunkwright.loops.index import Affine, Atom, Lookup, Var
-from thunkwright.loops.nodes import Apply, Const, Expr, Fold, Grid, Load, Matmul, Nest, Pick, Stage, Where, in_order
+from thunkwright.loops.nodes import (
+    Apply,
+    Const,
+    Expr,
+    Fold,
+    Grid,
+    Load,
+    Matmul,
+    Nest,
+    Pick,
+    Prefix,
+    Repeat,
+    Stage,
+    Where,
+    in_order,
+)
 
 
 def print_grid(grid: Grid) -> str:
     lines = [f"for {_loops([grid.task])}:"]
-    lines += ["  " + line for stage in grid.prologue for line in _stage(stage)]
+    lines += _stages(grid.prologue, "  ")
     for region in grid.regions:
         lines.append(f"  for its share of {_loops(region.grid)}:")
-        lines += ["    " + line for stage in region.stages for line in _stage(stage)]
+        lines += _stages(region.stages, "    ")
     return "\n".join(lines)
 
 
@@ -20,7 +35,16 @@ def _loops(loops: Sequence[Var]) -> str:
     return ", ".join(f"{var} < {var.extent}" for var in loops) or "()"
 
 
-def _stage(stage: Stage) -> Iterator[str]:
+def _stages(stages: Sequence[Stage], indent: str) -> Iterator[str]:
+    for stage in stages:
+        if isinstance(stage, Repeat):
+            yield f"{indent}repeat {_loops([stage.var])}:"
+            yield from _stages(stage.stages, indent + "  ")
+        else:
+            yield from (indent + line for line in _stage(stage))
+
+
+def _stage(stage: Nest | Prefix | Matmul) -> Iterator[str]:
     names: dict[Expr, str] = {}
 
     def index(affine: Affine) -> Affine:

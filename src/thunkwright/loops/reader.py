@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from thunkwright.ir import Instr, Layout
+from thunkwright.ir import DType, Instr, Layout
 from thunkwright.loops import definitions, storage
 from thunkwright.loops.index import ZERO, Affine, Index, Var
 from thunkwright.loops.nodes import (
@@ -36,6 +36,13 @@ class Array:
 
     def store(self, index: Index, value: Expr) -> Store:
         return Store(self.buffer, self.offset(index), value)
+
+
+def local_array(name: str, dtype: DType, spans: Sequence[Span], layout: Layout | None = None) -> Array:
+    """Memory of a block's own for these spans of a value."""
+    dims = tuple(size for _, size in spans)
+    buffer = Buffer(name, dtype, storage.stored_size(dims, layout), "local")
+    return Array(buffer, dims, layout, tuple(origin for origin, _ in spans))
 
 
 class ArrayReader:

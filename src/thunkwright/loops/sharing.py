@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
-from thunkwright.loops.nodes import Buffer, Expr, Load, Matmul, Nest, Stage, in_order
+from thunkwright.loops.nodes import Buffer, Expr, Load, Matmul, Nest, Repeat, Stage, in_order
 
 
 def _accesses(stage: Stage) -> tuple[list[Load], list[Buffer]]:
     """What a stage loads, and the buffers that it writes."""
+    if isinstance(stage, Repeat):
+        inner = [_accesses(part) for part in stage.stages]
+        return [x for loads, _ in inner for x in loads], [x for _, written in inner for x in written]
     roots: Sequence[Expr]
     if isinstance(stage, Matmul):
         roots, written = [stage.left, stage.right], [stage.result.buffer]

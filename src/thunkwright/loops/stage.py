@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 
 from thunkwright.ir import Instr, ops
-from thunkwright.loops import definitions, idioms, storage
+from thunkwright.loops import definitions, idioms, storage, sums
 from thunkwright.loops.definitions import converted
 from thunkwright.loops.index import ZERO, Affine, Quotient, Remainder, Var, flatten
 from thunkwright.loops.nodes import (
@@ -18,13 +19,14 @@ from thunkwright.loops.nodes import (
     Nest,
     Pick,
     Prefix,
+    Repeat,
     Stage,
     Store,
     Where,
     in_order,
 )
 from thunkwright.loops.plan import StagePlan
-from thunkwright.loops.reader import Array, ArrayReader, Span, loops_over
+from thunkwright.loops.reader import Array, ArrayReader, Span, local_array, loops_over
 
 _LONG_ROW = 32  # elements, beside which one test per row costs nothing
 _MOST_NODES = 800  # in all copies of a stage's body
@@ -83,7 +85,8 @@ class StageLowering:
         if inner:
             self._restart(inner)
             nest = self._nest()
-        return [(self._matmul() if self.plan.kind == "matmul" else None) or nest]
+        matmul = self._matmul() if self.plan.kind == "matmul" else None
+        return (self._in_slabs(matmul) or [matmul]) if matmul else [nest]
 
     def _nest(self) -> Nest:
         index = self.index
@@ -179,6 +182,34 @@ class StageLowering:
         rows = tuple(var for var in outer if var not in batch)
         return Matmul(batch, rows, column, fold.loops, left, right, result, self.plan.partial, width, group)
 
+    def _in_slabs(self, whole: Matmul) -> list[Stage]:
+        """A deep matmul as slabs of its depth, each carried into the result. No stages, if it is one slab."""
+        sizes, dtype, [total] = [size for _, size in self.reduced], whole.result.dtype, self.targets
+        slab = sums.RUN * sums.MOST_RUNS_IN_A_TASK
+        deepest = slab if self.plan.partial else sums.RUN * sums.MOST_RUNS
+        if math.prod(sizes) <= deepest or not sums.rounds(ops.Add(), dtype):
+            return []
+        run = local_array(f"run{self.plan.roots[0]}", dtype, self.spans)
+        loops, index = loops_over(self.spans, "i")
+        accumulating = self.plan._replace(partial=True)
+
+        def covering(reduced: list[Span], d: int) -> list[Stage]:
+            """The stages for spans that have been cut down to one step before dimension `d`."""
+            if math.prod(size for _, size in reduced) <= slab:
+                part = dataclasses.replace(self, plan=accumulating, targets=[run], reduced=reduced)
+                return [*part.stages(), Nest(tuple(loops), sums.carried(total, run, index))]
+            (origin, size), step = reduced[d], max(1, slab // math.prod(sizes[d + 1 :]))
+            number, rest = Var(f"slab{d}", size // step), size % step
+
+            def piece(start: Affine, count: int) -> list[Stage]:
+                return covering([*reduced[:d], (origin + start, count), *reduced[d + 1 :]], d + 1) if count else []
+
+            return [Repeat(number, tuple(piece(number.index * step, step))), *piece(ZERO + size - rest, rest)]
+
+        cleared = [run] if self.plan.partial else [run, total]
+        clear = Nest(tuple(loops), tuple(array.store(index, definitions.zero(dtype)) for array in cleared))
+        return [clear, *covering(self.reduced, 0)]
+
     def _scatter(self) -> Nest:
         instr, index, count = self.main, self.index, len(self.roots)
         assert isinstance(instr.op, ops.Scatter)
@@ -206,6 +237,8 @@ class StageLowering:
         if along and along is self.loops[-1] and flatten(self.index, target.dims).stride(along) == 1:
             store = target.store(self.index, self.reader.read(x, self.index))
             return [Prefix(tuple(self.loops), store, combine, initial)]
+        if x.shape.dims[axis] > sums.RUN and sums.rounds(combine, x.shape.dtype):
+            return self._long_sum_down_columns(axis, initial)
 
         def step(at: Affine, before: Expr | None) -> Store:
             index = (*self.index[:axis], at, *self.index[axis + 1 :])
@@ -215,3 +248,25 @@ class StageLowering:
         others, later = tuple(var for var in self.loops if var is not along), Var("step", x.shape.dims[axis] - 1)
         rest = Nest((later, *others), (step(later.index + 1, None),), frozenset([later]))
         return [Nest(others, (step(ZERO, initial),)), rest]
+
+    def _long_sum_down_columns(self, axis: int, initial: Expr) -> list[Stage]:
+        """Each result is the total of the earlier runs, plus its own run so far."""
+        x, [target], dtype = self.main.operands[0], self.targets, initial.dtype
+        row = [*self.spans[:axis], (ZERO, 1), *self.spans[axis + 1 :]]
+        total, run = (local_array(f"{name}{self.plan.roots[0]}", dtype, row) for name in ("total", "run"))
+        others, column = loops_over(row, "i")
+
+        def add_rows(first: Affine, count: int) -> Nest:
+            step = Var("step", count)
+            index = (*column[:axis], first + step.index, *column[axis + 1 :])
+            so_far = Apply(ops.Add(), dtype, run.load(column), self.reader.read(x, index))
+            result = Apply(ops.Add(), dtype, total.load(column), so_far)
+            return Nest((step, *others), (run.store(column, so_far), target.store(index, result)), frozenset([step]))
+
+        count, rest = divmod(x.shape.dims[axis], sums.RUN)
+        number, carry = Var("run", count), Nest(tuple(others), sums.carried(total, run, column))
+        return [
+            Nest(tuple(others), (total.store(column, initial), run.store(column, sums.nothing(dtype)))),
+            Repeat(number, (add_rows(number.index * sums.RUN, sums.RUN), carry)),
+            *([add_rows(ZERO + count * sums.RUN, rest)] if rest else []),
+        ]

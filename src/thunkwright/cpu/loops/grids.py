@@ -8,7 +8,7 @@ from thunkwright.cpu.loops.addressing import Addressing
 from thunkwright.cpu.loops.nests import NestEmitter
 from thunkwright.cpu.matmul.tiles import emit_matmul
 from thunkwright.ir.dtypes import U8, U64
-from thunkwright.loops.nodes import Buffer, Grid, Matmul, Nest, Stage
+from thunkwright.loops.nodes import Buffer, Grid, Matmul, Nest, Repeat, Stage
 
 STACK_BYTES = 512  # smaller local buffers go on the stack, from where LLVM can move them to registers
 
@@ -48,6 +48,10 @@ class GridEmitter:
                     emitter.nest(stage, repeats * self._launches)
                 elif isinstance(stage, Matmul):
                     emit_matmul(stage, self._frame, self._addressing, self._pointer, emitter.fixed_offset)
+                elif isinstance(stage, Repeat):
+                    with self._fn.loop(0, stage.var.extent) as turn:
+                        self._addressing.bound[stage.var] = turn
+                        self._stages(stage.stages, repeats * stage.var.extent)
                 else:
                     emitter.prefix(stage)
 

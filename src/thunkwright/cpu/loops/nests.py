@@ -13,13 +13,16 @@ from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, any_lane, multiply_add, select
 from thunkwright.cpu.loops.addressing import Addressing, Lanes
 from thunkwright.cpu.loops.schedule import Level, Schedule, weight
+from thunkwright.cpu.loops.totals import Totals
 from thunkwright.ir import Computation, dtypes, ops
 from thunkwright.loops import idioms
 from thunkwright.loops.index import ZERO, Affine, Atom, Guarded, Lookup, Var
 from thunkwright.loops.nodes import Apply, Buffer, Const, Expr, Fold, Load, Nest, Pick, Prefix, Where, in_order, lookups
 
 Point = dict[Var, Affine]  # what each loop variable stands for, in one copy of the body
+Chain = list[Value]  # a fold's accumulators. One result may have several chains, which are joined at the end
 Result = TypeVar("Result")
+_SUMS_IN_FLIGHT = 8  # independent accumulators that hide the latency of an add
 _WORTH_SKIPPING = 16  # instructions
 _NEARBY = 32  # elements
 
@@ -78,6 +81,7 @@ class NestEmitter:
         def row(points: list[Point]) -> None:
             self.evaluate([prefix.initial], points)
             carry = self.fn.variable(self.value(prefix.initial, points[0]).splat(width))
+            totals = Totals([carry], prefix.combine, -(-along.extent // width))
 
             def vector(points: list[Point]) -> None:
                 for point in points:
@@ -89,8 +93,10 @@ class NestEmitter:
                         x = elements.apply(prefix.combine, [earlier, x], dtype)
                     before = carry.get()
                     carry.set(elements.apply(prefix.combine, [before, x.shuffle([width - 1] * width)], dtype))
-                    x = elements.apply(prefix.combine, [before, x], dtype).shuffle(range(lanes.width if lanes else 1))
+                    x = totals.with_carried(carry, elements.apply(prefix.combine, [before, x], dtype))
+                    x = x.shuffle(range(lanes.width if lanes else 1))
                     self.addressing.store_all(self._pointers(store.buffer), {self.resolve(store.offset, point): x})
+                totals.count(len(points))
 
             self._sweep([Level(along, along.extent, width=width, masked=target.has_masks)], points, vector)
 
@@ -249,51 +255,60 @@ class NestEmitter:
     def _fold(self, fold: Fold, points: list[Point]) -> list[list[Value]]:
         levels, combine = self._folds[fold], fold.combine
         across = levels[-1] if levels and levels[-1].width > 1 else None  # the lanes hold parts of one reduction
-        copies = math.prod(level.unroll for level in levels)
-        looping = not all(level.is_unrolled for level in levels)
-        chains = min(copies, 8 // len(points)) if looping else min(copies // 3, 2 // len(points))
-        chains = across.unroll if across else chains
-        totals: list[list[list[Value]]] = []  # per point, per chain, per accumulator
-        for point in points:
-            initial = [self.value(x, point) for x in fold.initial]
-            starts = [initial] * (not across)
-            if not isinstance(combine, Computation):
-                starts += [[self.fn.element(idioms.identity(combine, fold.dtype))]] * (chains - len(starts))
-            lanes = self._lanes(fold, point)
-            totals.append(
-                [[x.splat(across.width if across else lanes.width if lanes else 1) for x in s] for s in starts]
-            )
-        carried = [[list(map(Variable, chain)) for chain in total] for total in totals] if looping else []
-
-        def fetch() -> None:
-            totals[:] = [[[x.get() for x in chain] for chain in total] for total in carried] or totals
-
-        def step(inner: list[Point]) -> None:
-            self.evaluate(fold.values, inner)
-            fetch()
-            for number, point in enumerate(inner):
-                owner, turn = divmod(number, len(inner) // len(points))
-                chain = totals[owner][turn % len(totals[owner])]
-                values = [self.value(x, point) for x in fold.values]
-                if across is None:
-                    chain[:] = combined(combine, chain, values)
-                    continue
-                [total] = combined(combine, chain, [_widened(x, across.width) for x in values])
-                used = self._used_lanes(point[across.var], across.width)
-                chain[:] = [total if used is None else select(used, total, chain[0])]
-            for variables, total_values in zip(carried, totals, strict=False):
-                for chain_variables, chain in zip(variables, total_values, strict=True):
-                    for variable, x in zip(chain_variables, chain, strict=True):
-                        variable.set(x)
-
-        self._sweep(levels, points, step)
-        fetch()
+        chains = [self._first_chains(fold, point, across, _chain_count(levels, len(points))) for point in points]
+        if all(level.is_unrolled for level in levels):
+            self._sweep(levels, points, lambda inner: self._take_terms(fold, chains, inner, across))
+        else:
+            chains = self._fold_in_loops(fold, points, chains, across)
         if isinstance(combine, Computation):
-            return [total[0] for total in totals]
-        results = [_tree(combine, [x for [x] in total]) for total in totals]
+            return [own[0] for own in chains]
+        results = [_tree(combine, [x for [x] in own]) for own in chains]
         if across:
             results = self._across_lanes(combine, results, [self.value(fold.initial[0], point) for point in points])
         return [[x] for x in results]
+
+    def _first_chains(self, fold: Fold, point: Point, across: Level | None, count: int) -> list[Chain]:
+        starts = [] if across else [[self.value(x, point) for x in fold.initial]]
+        if not isinstance(fold.combine, Computation):
+            starts += [[self.fn.element(idioms.identity(fold.combine, fold.dtype))]] * (count - len(starts))
+        lanes = across or self._lanes(fold, point)
+        return [[x.splat(lanes.width if lanes else 1) for x in start] for start in starts]
+
+    def _fold_in_loops(
+        self, fold: Fold, points: list[Point], first: list[list[Chain]], across: Level | None
+    ) -> list[list[Chain]]:
+        levels, count = self._folds[fold], len(first[0])
+        variables = [[list(map(Variable, chain)) for chain in own] for own in first]
+        steps = math.prod(level.steps for level in levels)
+        totals = Totals(_flat(variables), fold.combine, -(-steps // count), fold.longest_run)
+
+        def read(get: Callable[[Variable], Value]) -> list[list[Chain]]:
+            return [[list(map(get, chain)) for chain in own] for own in variables]
+
+        def step(inner: list[Point]) -> None:
+            self.evaluate(fold.values, inner)
+            chains = read(Variable.get)
+            self._take_terms(fold, chains, inner, across)
+            for variable, x in zip(_flat(variables), _flat(chains), strict=True):
+                variable.set(x)
+            totals.count(-(-len(inner) // (len(points) * count)))
+
+        self._sweep(levels, points, step)
+        return read(totals.get)
+
+    def _take_terms(self, fold: Fold, chains: list[list[Chain]], inner: list[Point], across: Level | None) -> None:
+        """`chains` has an entry for each outer point, whose `inner` points are dealt to its chains in turn."""
+        self.evaluate(fold.values, inner)
+        for number, point in enumerate(inner):
+            owner, turn = divmod(number, len(inner) // len(chains))
+            chain = chains[owner][turn % len(chains[owner])]
+            values = [self.value(x, point) for x in fold.values]
+            if across is None:
+                chain[:] = combined(fold.combine, chain, values)
+                continue
+            [total] = combined(fold.combine, chain, [_widened(x, across.width) for x in values])
+            used = self._used_lanes(point[across.var], across.width)
+            chain[:] = [total if used is None else select(used, total, chain[0])]
 
     def _used_lanes(self, index: Affine, width: int) -> Value | None:
         lanes = self.addressing.lanes_of(index)
@@ -318,6 +333,20 @@ class NestEmitter:
             vectors = [elements.apply(op, [initial[0], x], dtype) for x in vectors]
             return [vectors[k // width].lane(k % width) for k in range(len(initial))]
         return [_tree(op, [x, vectors[k // width].lane(k % width)]) for k, x in enumerate(initial)]
+
+
+def _chain_count(levels: Sequence[Level], results: int) -> int:
+    """How many chains each result of a fold gets."""
+    if levels and levels[-1].width > 1:
+        return levels[-1].unroll
+    copies = math.prod(level.unroll for level in levels)
+    if all(level.is_unrolled for level in levels):
+        return min(copies // 3, 2 // results)
+    return min(copies, _SUMS_IN_FLIGHT // results)
+
+
+def _flat(per_point: list[list[list[Result]]]) -> list[Result]:
+    return [x for own in per_point for chain in own for x in chain]
 
 
 def _widened(x: Value, width: int) -> Value:

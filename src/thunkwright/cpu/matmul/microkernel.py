@@ -5,13 +5,15 @@ Operands are reached through tables of byte offsets, so one routine serves every
 
 import functools
 
-from thunkwright.codegen.function import Function, Routine
+from thunkwright.codegen.function import Function, Routine, Variable
 from thunkwright.codegen.memory import Pointer
-from thunkwright.codegen.values import ADDRESS, Value, llvm_type, multiply_add
+from thunkwright.codegen.values import ADDRESS, Value, intrinsic, llvm_type, multiply_add
 from thunkwright.ir.dtypes import BF16, F32, PRED, S16, S32, S64, U8, DType
 from thunkwright.target import Target
 
 _MOST_ROWS = 8  # each needs an address register
+
+_Tile = list[list[Variable]]  # rows of vectors
 
 
 def paired_type(operand: DType, total: DType, target: Target) -> DType | None:
@@ -38,15 +40,16 @@ def most_rows(columns: int, total: DType, target: Target) -> int:
 
 
 def microkernel(operand: DType, total: DType, rows: int, columns: int, lines: int) -> Routine:
-    """Takes left, right, result, row table, segment table, segments, run, left step, right step, accumulate, ahead
-    and its step.
+    """Takes left, right, result, row table, segment table, segments, length, left step, right step, segments in a
+    run, steps in a run, accumulate, ahead and its step.
 
     The row table has each row's (left, result) offsets, and the segment table each segment's (left, right) offsets.
-    A segment is `run` steps of the depth. Each step prefetches `lines` cache lines at `ahead`, which moves on.
+    A segment is `length` steps of the depth. A run is a few short segments or part of a long one; it is summed apart,
+    and then added to the result. Each step prefetches `lines` cache lines at `ahead`, which moves on.
     """
     build = functools.partial(_build, operand=operand, total=total, rows=rows, columns=columns, lines=lines)
     return Routine(
-        f"matmul_{operand}_{total}_{rows}x{columns}_{lines}", (*[ADDRESS] * 5, *[S64] * 5, ADDRESS, S64), build
+        f"matmul_{operand}_{total}_{rows}x{columns}_{lines}", (*[ADDRESS] * 5, *[S64] * 7, ADDRESS, S64), build
     )
 
 
@@ -66,44 +69,51 @@ def gather_panel(used: int, row_bytes: int) -> Routine:
 def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int, lines: int) -> None:
     left, right, result = (Pointer(address, U8) for address in fn.parameters[:3])
     row_table, segment_table = (Pointer(address, S64, frozen_at=0) for address in fn.parameters[3:5])
-    segments, run, left_step, right_step, accumulate, ahead, ahead_step = fn.parameters[5:]
+    segments, length, left_step, right_step, run_segments, run_steps, accumulate, ahead, ahead_step = fn.parameters[5:]
     lanes = fn.target.vector_bytes // total.size
-    starts = range(0, columns, lanes)
+    masks = {
+        start: fn.vector(PRED, [start + k < columns for k in range(lanes)]) if columns - start < lanes else None
+        for start in range(0, columns, lanes)
+    }
     word = total if operand is total else S32  # the steps that one instruction sums move as one word
-
-    def mask(start: int) -> Value | None:
-        return fn.vector(PRED, [start + k < columns for k in range(lanes)]) if columns - start < lanes else None
-
-    tile = [[fn.variable(fn.constant(total, 0, lanes)) for _ in starts] for _ in range(rows)]
     upcoming = fn.variable(ahead)
-    with fn.loop(0, segments) as segment:
-        row_starts = [left + row_table[2 * row] for row in range(rows)]
-        left_at, right_at = fn.variable(segment_table[2 * segment]), fn.variable(segment_table[2 * segment + 1])
-        with fn.loop(0, run):
-            line = (right + right_at.get()).cast(word)
-            vectors = [(line + start).load(lanes, mask(start)) for start in starts]
-            at = left_at.get()
-            for row_start, totals in zip(row_starts, tile, strict=True):
-                factor = (row_start + at).cast(word).load().splat(lanes)
-                for vector, variable in zip(vectors, totals, strict=True):
-                    variable.set(_multiply_add(operand, factor, vector, variable.get()))
-            for number in range(lines):
-                (Pointer(upcoming.get(), U8) + 64 * number).prefetch(2)
-            upcoming.set((Pointer(upcoming.get(), U8) + ahead_step).address)
-            left_at.set(at + left_step)
-            right_at.set(right_at.get() + right_step)
 
-    row_table = Pointer(row_table.address, S64)  # read again here, so that nothing is held through the loop
+    def add_step(tile: _Tile, left_at: Value, right_at: Value) -> None:
+        line = (right + right_at).cast(word)
+        vectors = [(line + start).load(lanes, mask) for start, mask in masks.items()]
+        for row, totals in enumerate(tile):
+            factor = (left + row_table[2 * row] + left_at).cast(word).load().splat(lanes)
+            for vector, variable in zip(vectors, totals, strict=True):
+                variable.set(_multiply_add(operand, factor, vector, variable.get()))
+        for number in range(lines):
+            (Pointer(upcoming.get(), U8) + 64 * number).prefetch(2)
+        upcoming.set((Pointer(upcoming.get(), U8) + ahead_step).address)
+
+    with fn.loop(0, segments, run_segments) as first_segment, fn.loop(0, length, run_steps) as first_step:
+        tile = [[fn.variable(fn.constant(total, 0, lanes)) for _ in masks] for _ in range(rows)]
+        with fn.loop(first_segment, intrinsic("smin", first_segment + run_segments, segments)) as segment:
+            left_at = fn.variable(segment_table[2 * segment] + first_step * left_step)
+            right_at = fn.variable(segment_table[2 * segment + 1] + first_step * right_step)
+            with fn.loop(0, intrinsic("smin", length - first_step, run_steps)):
+                add_step(tile, left_at.get(), right_at.get())
+                left_at.set(left_at.get() + left_step)
+                right_at.set(right_at.get() + right_step)
+        # The table is read again here, so that nothing is held through the loop.
+        row_starts = [(result + Pointer(row_table.address, S64)[2 * row + 1]).cast(total) for row in range(rows)]
+        _store_tile(tile, row_starts, masks, (accumulate | first_segment | first_step).ne(0))
+
+
+def _store_tile(tile: _Tile, row_starts: list[Pointer], masks: dict[int, Value | None], adds: Value) -> None:
     places = [
-        ((result + row_table[2 * row + 1]).cast(total) + start, mask(start), variable)
-        for row, totals in enumerate(tile)
-        for start, variable in zip(starts, totals, strict=True)
+        (row_start + start, mask, variable)
+        for row_start, totals in zip(row_starts, tile, strict=True)
+        for (start, mask), variable in zip(masks.items(), totals, strict=True)
     ]
-    with fn.when(accumulate.ne(0)):
-        for place, used, variable in places:
-            variable.set(variable.get() + place.load(lanes, used))
-    for place, used, variable in places:
-        place.store(variable.get(), used)
+    with adds.fn.when(adds):
+        for place, mask, variable in places:
+            variable.set(variable.get() + place.load(variable.lanes, mask))
+    for place, mask, variable in places:
+        place.store(variable.get(), mask)
 
 
 def _multiply_add(operand: DType, a: Value, b: Value, total: Value) -> Value:

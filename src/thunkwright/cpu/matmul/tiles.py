@@ -16,6 +16,7 @@ from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.cpu.loops.addressing import Addressing
 from thunkwright.cpu.matmul import microkernel
 from thunkwright.ir.dtypes import PRED, U8
+from thunkwright.loops import sums
 from thunkwright.loops.index import ZERO, Affine, Var
 from thunkwright.loops.nodes import Buffer, Matmul
 
@@ -62,8 +63,10 @@ def emit_matmul(
         outer.append(rows.pop(0))
     row_bytes, [across] = width * total.size, loops([panel])
     depth = _Depth(_merged(loops(depth_vars)), row_bytes, fn.target.cache_bytes, _points(rows))
+    run_steps = sums.RUN if total.is_float else _points(depth.inner)
+    run = max(1, run_steps // depth.inner[-1].extent), run_steps
     gathered = frame.local(U8, _points(depth.inner) * row_bytes) if depth.gathers else None
-    with _walking(fn, outer, start) as (at, _), depth.chunks(fn, at) as (chunk, segments, run, resumed):
+    with _walking(fn, outer, start) as (at, _), depth.chunks(fn, at) as (chunk, segments, length, resumed):
         accumulate = fn.index(1) if stage.accumulate else resumed
         whole, rest = divmod(columns, width)
         for first, count, size in ((0, whole, width), (whole, 1, rest)):
@@ -75,10 +78,10 @@ def emit_matmul(
                 ahead = select(wraps, (chunk[1] + depth.chunk_bytes).address, (right + across.steps[1]).address)
                 if gathered:
                     name = fn.use(microkernel.gather_panel(size * total.size, row_bytes))
-                    fn.call(name, None, right.address, gathered.address, segments * run, fn.index(depth.right_step))
+                    fn.call(name, None, right.address, gathered.address, segments * length, fn.index(depth.right_step))
                 *per_segment, per_step = depth.as_read
                 table = fn.table(_offsets(per_segment, 1)).address
-                arguments = [table, segments, run, *map(fn.index, per_step.steps[:2]), accumulate]
+                arguments = [table, segments, length, *map(fn.index, (*per_step.steps[:2], *run)), accumulate]
                 _strips(stage, rows, size, (left, gathered or right, result), arguments, ahead, depth.right_step)
 
 

@@ -64,7 +64,7 @@ def fusion_kernel(fusion: Instr, deterministic: bool) -> DeviceKernel:
         parts = [Transpose.of(x, room) or Rows(x.loops, [Nest((), x.stores)], is_part=len(nests) > 1) for x in nests]
         return _kernel("transpose" if isinstance(parts[0], Transpose) else name, parts)
     if product := Product.of(region.grid, stages):
-        return dataclasses.replace(_kernel("product", [product]), resident=2)  # one computes while one waits
+        return dataclasses.replace(_kernel("product", [product]), resident=product.resident)
     results = [array.buffer for array in lowering.arguments.values()][len(fusion.operands) :]
     return _kernel(name, [Rows(region.grid, stages, [results[number] for number, _ in plan.reuses])])
 

@@ -6,14 +6,15 @@ The stages after the product see their elements in registers.
 
 from collections.abc import Sequence
 
-from thunkwright.codegen.function import Variable
 from thunkwright.codegen.values import Value, select
 from thunkwright.cpu.loops.nests import Point, combined
+from thunkwright.cpu.loops.totals import Totals
 from thunkwright.gpu.kernels.device import DeviceFrame
 from thunkwright.gpu.kernels.points import Batch, Evaluator, Loops, both, cost, indices_of, size_of, step
 from thunkwright.gpu.kernels.rows import SLOT, Stage, shared_folds
 from thunkwright.gpu.kernels.teams import PROCESSORS
 from thunkwright.ir import Computation
+from thunkwright.loops import sums
 from thunkwright.loops.index import ZERO, Affine, Var
 from thunkwright.loops.nodes import Expr, Fold, Load, Nest, in_order
 
@@ -50,6 +51,9 @@ class Product:
         self._slab = 16 if self._runs == 1 and fold.dtype.size <= 8 else 8
         self._counts = [-(-size // self._tile) for size in sizes]
         self.blocks = self._batch.size * self._counts[0] * self._counts[1]
+        # One block computes while one waits, unless the totals of a long sum need their registers.
+        is_long = self._depth.size > sums.RUN and sums.rounds(fold.combine, fold.dtype)
+        self.resident = 1 if is_long and self._runs**2 * fold.dtype.size > 8 else 2
 
     @staticmethod
     def of(rows: Sequence[Var], stages: Sequence[Stage]) -> "Product | None":
@@ -95,7 +99,8 @@ class Product:
                     values.append(x if valid is None else select(valid, x, 0))
             return values
 
-        totals = [[fn.variable(fn.constant(fold.dtype, 0)) for _ in owned[1]] for _ in owned[0]]
+        results = [[fn.variable(fn.constant(fold.dtype, 0)) for _ in owned[1]] for _ in owned[0]]
+        totals = Totals([x for row in results for x in row], fold.combine, self._depth.size)
         coming = [fn.variable(x) for x in fetch(ZERO)]
         with at.loop(-(-self._depth.size // slab)) as turn:
             stored = iter(coming)
@@ -105,33 +110,35 @@ class Product:
             frame.barrier()
             for variable, x in zip(coming, fetch(turn + 1), strict=True):  # on their way while this slab is used
                 variable.set(x)
-            sums = [[total.get() for total in row] for row in totals]
+            so_far = [[x.get() for x in row] for row in results]
             for k in range(slab):
                 left, right = (
                     at.addressing.load_all(memory, slab * pitch, [x + k * pitch for x in places])
                     for memory, places in zip(slabs, owned, strict=True)
                 )
-                for row, a in zip(sums, left, strict=True):
+                for row, a in zip(so_far, left, strict=True):
                     row[:] = [combined(fold.combine, [x], [a, b])[0] for x, b in zip(row, right, strict=True)]
-            for variables, row in zip(totals, sums, strict=True):
+            for variables, row in zip(results, so_far, strict=True):
                 for variable, x in zip(variables, row, strict=True):
                     variable.set(x)
+            totals.count(slab)
             frame.barrier()
-        self._finish(at, batch, [[corner + x for x in xs] for corner, xs in zip(corners, owned, strict=True)], totals)
+        placed = [[corner + x for x in xs] for corner, xs in zip(corners, owned, strict=True)]
+        self._finish(at, batch, placed, [list(map(totals.get, row)) for row in results])
 
-    def _finish(self, at: Evaluator, batch: Point, places: list[list[Affine]], totals: list[list[Variable]]) -> None:
+    def _finish(self, at: Evaluator, batch: Point, places: list[list[Affine]], totals: list[list[Value]]) -> None:
         rows, columns = (side.loops for side in self._sides)
         run = _RUN if columns.size % _RUN == 0 else 1
-        for row, sums in zip(places[0], totals, strict=True):
-            for first in range(0, len(sums), run):
+        for row, line in zip(places[0], totals, strict=True):
+            for first in range(0, len(line), run):
                 column = places[1][first] // run
                 start = batch | rows.point(row.guarded(rows.size))
                 column_start = column.guarded(columns.size // run) * run
                 points = [start | columns.point(column_start + k) | {SLOT: ZERO + k} for k in range(run)]
                 valid = at.addressing.if_within(row, rows.size), at.addressing.if_within(column, columns.size // run)
                 with at.apart():
-                    for point, total in zip(points, sums[first:], strict=False):
-                        at.assume(self._fold, point, [total.get()])
+                    for point, total in zip(points, line[first:], strict=False):
+                        at.assume(self._fold, point, [total])
                     for nest in self._nests:
                         at.begin(nest.roots)
                         at.evaluate(nest.roots, points)

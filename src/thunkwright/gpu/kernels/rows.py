@@ -13,6 +13,7 @@ from typing import NamedTuple
 from thunkwright.codegen import elements
 from thunkwright.codegen.values import Value, select
 from thunkwright.cpu.loops.nests import combined, eager_inputs
+from thunkwright.cpu.loops.totals import Totals
 from thunkwright.gpu.kernels import teams
 from thunkwright.gpu.kernels.device import VECTOR_BYTES, DeviceFrame
 from thunkwright.gpu.kernels.points import (
@@ -38,6 +39,7 @@ from thunkwright.loops.nodes import Buffer, Expr, Fold, Load, Nest, Prefix, Stor
 SLOT = Var("slot", 2)  # which of a block's rows a local buffer belongs to; points say how many there are
 LONG_FOLD = 256  # from here on, a reducer that is no plain monoid is trusted to be associative, as HLO demands
 _UNROLL = 4
+_RUN = 64  # terms. Half of what a sum may take, since a long one is done in two steps
 _WORTH_VECTORS = 1 << 16  # elements; fewer finish sooner with a thread each
 
 Stage = Nest | Prefix
@@ -214,23 +216,25 @@ class _Emitter:
     def _fold(self, fold: Fold) -> None:
         at, op, rows = self._at, fold.combine, self._rows.points
         assert not isinstance(op, Computation)
-        totals = [self._fn.variable(self._fn.element(idioms.identity(op, fold.dtype))) for _ in rows]
+        runs = [self._fn.variable(self._fn.element(idioms.identity(op, fold.dtype))) for _ in rows]
+        totals = Totals(runs, op, -(-size_of(fold.loops) // self._team.size), _RUN)
 
         def add(batches: list[Batch]) -> None:
             at.evaluate(fold.values, [point for batch in batches for point in batch.points])
             for points, valid in batches:
                 values, each = at.values(fold.values, points), len(points) // len(rows)
-                for number, total in enumerate(totals):
-                    new = old = total.get()
+                for number, run in enumerate(runs):
+                    new = old = run.get()
                     for inputs in values[number * each : (number + 1) * each]:
                         [new] = combined(op, [new], inputs)
-                    total.set(new if valid is None else select(valid, new, old))
+                    run.set(new if valid is None else select(valid, new, old))
+            totals.count(sum(len(batch.points) for batch in batches) // len(rows))
 
         def join(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
             return [elements.apply(op, two, fold.dtype) for two in zip(first, second, strict=True)]
 
         self._spread(Loops(fold.loops, indices_of(fold.values)), fold.values, add)
-        sums = self._collective.reduce([total.get() for total in totals], join, commutes=True)
+        sums = self._collective.reduce(list(map(totals.get, runs)), join, commutes=True)
         for row, x in zip(rows, join([x for [x] in at.values(fold.initial, rows)], sums), strict=True):
             at.assume(fold, row, [x])
 
@@ -271,22 +275,25 @@ class _Emitter:
                 sums = [x for [x] in at.values([store.value], points)]
                 if self._team.across:
                     sums = [add(carry.get(), x) for carry, x in zip(carries, sums, strict=True)]
-                    totals = sums
+                    following = sums
+                    sums = list(map(totals.with_carried, carries, sums))
                 else:
                     for k in range(1, len(sums)):
                         sums[k] = add(sums[k - 1], sums[k])
                     before, total = self._collective.scan(sums[-1], neutral, add)
-                    start, totals = add(carries[0].get(), before), [add(carries[0].get(), total)]
-                    sums = [add(start, x) for x in sums]
-                for carry, total in zip(carries, totals, strict=True):
+                    start, following = add(carries[0].get(), before), [add(carries[0].get(), total)]
+                    sums = [add(totals.with_carried(carries[0], start), x) for x in sums]
+                for carry, total in zip(carries, following, strict=True):
                     carry.set(total)
                 # A member past the end has no true sum, so it must not seem to hold a place that all may ask for.
                 hold = valid is None or bool(points[0][along].terms)
                 at.store([store], Batch(points, both(self._rows.valid, valid)), [[x] for x in sums], hold)
+            totals.count(len(batches))
 
         others = Loops(outer, indices_of([store.value], [store]))
         with at.loop(others.size) if outer else nullcontext(ZERO) as number:
             whole, self._rows = self._rows, self._rows._replace(points=[row | others.point(number) for row in rows])
             carries = [self._fn.variable(x) for [x] in at.values([prefix.initial], rows)]
+            totals = Totals(carries, prefix.combine, -(-along.extent // self._team.size), _RUN)
             self._spread(Loops([along], ()), [store.value], scan)
             self._rows = whole

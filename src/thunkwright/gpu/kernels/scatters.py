@@ -1,6 +1,5 @@
 """Scatters. Updates that may meet are combined by atomics, or in order by one thread."""
 
-import math
 from typing import Literal
 
 from thunkwright.codegen import elements
@@ -37,19 +36,12 @@ def _windows_overlap(scatter: Instr) -> bool:
     return any(scatter.operands[-1].shape.dims[d] > 1 for d in moved)
 
 
-def updates_in_turn(scatter: Instr) -> int:
-    """How many elements of the updates one thread would have to apply, to keep those that may meet in order."""
-    disjoint = idioms.disjoint_update_dims(scatter)
-    return math.prod(size for d, size in enumerate(scatter.operands[-1].shape.dims) if d not in disjoint)
-
-
 def method_of(scatter: Instr, deterministic: bool) -> Method:
     op, dims = scatter.op, scatter.operands[-1].shape.dims
     assert isinstance(op, ops.Scatter)
-    ordered = [d for d in range(len(dims)) if d not in idioms.disjoint_update_dims(scatter)]
-    if op.unique_indices or all(dims[d] == 1 or d in op.update_window_dims for d in ordered):
+    if not idioms.updates_may_meet(scatter):
         return "parallel"
-    if updates_in_turn(scatter) <= FEW_UPDATES:
+    if idioms.updates_in_turn(scatter) <= FEW_UPDATES:
         return "serial"
     if idioms.monoid(op.to_apply) and not (deterministic and scatter.shape.dtype.kind in ("float", "complex")):
         return "atomic"

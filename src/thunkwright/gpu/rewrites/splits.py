@@ -63,13 +63,15 @@ def split_reduction(b: Builder, instr: Instr) -> Instr | None:
 
 @split_long_loops.rule(ops.Dot)
 def split_depth(b: Builder, instr: Instr) -> Instr | None:
-    """Pieces of the depth become a batch."""
-    op = instr.op
-    assert isinstance(op, ops.Dot)
     depths = definitions.reduction_extents(instr)
     wanted = min(BUSY // max(instr.shape.size, 1), max(depths, default=0) // _DOT_PIECE, _BLOCKS)
-    if wanted < 4 or not all(x.shape.size for x in instr.operands):
-        return None
+    return in_pieces(b, instr, wanted) if wanted >= 4 and all(x.shape.size for x in instr.operands) else None
+
+
+def in_pieces(b: Builder, instr: Instr, wanted: int) -> Instr:
+    """A dot with about so many pieces of its longest summed dimension as a batch, and then the sum of those."""
+    op, depths = instr.op, definitions.reduction_extents(instr)
+    assert isinstance(op, ops.Dot)
     longest, total = depths.index(max(depths)), definitions.product_type(instr)
     pieces = _near_divisor(depths[longest], wanted)
     sides, contracting, batch = [], [], []
@@ -84,6 +86,7 @@ def split_depth(b: Builder, instr: Instr) -> Instr | None:
         contracting.append(tuple(d + (d >= cut) for d in summed))
         batch.append((cut, *(d + (d > cut) for d in shared)))
     partial = sides[0].build(ops.Dot(contracting[0], contracting[1], batch[0], batch[1]), sides[1], shape=Shape(total))
+    partial.instr.attributes = instr.attributes  # its precision
     return partial.sum([0]).to(instr.shape.dtype).instr
 
 

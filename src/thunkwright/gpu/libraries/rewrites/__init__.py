@@ -11,6 +11,7 @@ LAYERS: Table = [(ops.Dot, attention.attention), (ops.Add, norm.layer_norm)]  # 
 OPS: Table = [
     (ops.CustomCall, epilogues.drop_scratch),
     (ops.Dot, dots.f8_matmul),
+    (ops.Dot, dots.deep_matmul),
     (ops.Dot, dots.matmul),
     (ops.Convolution, convolutions.input_gradient),
     (ops.Convolution, convolutions.filter_gradient),

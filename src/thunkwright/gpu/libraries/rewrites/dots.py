@@ -6,21 +6,29 @@ from typing import Any
 from thunkwright.expand.arrays import Array
 from thunkwright.gpu.libraries.matrices import F8_TYPES, RESULT_TYPES, as_matrix
 from thunkwright.gpu.libraries.rewrites.site import Site, dot_numbers
+from thunkwright.gpu.rewrites.splits import in_pieces
 from thunkwright.ir import DType, Instr, Shape, ops
 from thunkwright.ir.dtypes import BF16, F32, S8, S32
 from thunkwright.ir.ops import Dims
+from thunkwright.loops import definitions, sums
 from thunkwright.passes.algebra.table import holds_every_value
 
 GEMM, MATMUL, F8_MATMUL = "__cublas$gemm", "__cublas$lt$matmul", "__cublas$lt$matmul$f8"
 _LEAST_PRODUCTS = 16**3  # in one matrix. Fewer do better fused with what is round them, as do vectors
 _LEAST_ORDER = 7  # of a solve. Smaller ones are unrolled
+_DEEPEST_CALL = 4096  # terms, which the library may add one after another
 
 
-def _is_worth_a_call(instr: Instr) -> bool:
+def _sizes(instr: Instr) -> list[int]:
+    """The rows, the columns and the depth of a dot."""
     op, (lhs, rhs) = instr.op, (x.shape for x in instr.operands)
     assert isinstance(op, ops.Dot)
     groups = (lhs, op.lhs_free(lhs.rank)), (rhs, op.rhs_free(rhs.rank)), (lhs, op.lhs_contracting_dims)
-    sizes = [math.prod(shape.dims[d] for d in group) for shape, group in groups]
+    return [math.prod(shape.dims[d] for d in group) for shape, group in groups]
+
+
+def _is_worth_a_call(instr: Instr) -> bool:
+    sizes = _sizes(instr)
     return min(sizes) > 1 and math.prod(sizes) >= _LEAST_PRODUCTS
 
 
@@ -69,6 +77,19 @@ def matmul(site: Site, instr: Instr) -> Array | None:
     summed = result if result in RESULT_TYPES[common] else RESULT_TYPES[common][-1]
     operands = [lhs.to(common), rhs.to(common)]
     return _call(site, instr, GEMM, operands, summed) or _call(site, instr, MATMUL, operands, summed)
+
+
+def deep_matmul(site: Site, instr: Instr) -> Array | None:
+    """A batch of shallow products and their sum, so that the error does not grow with the depth.
+
+    The pieces are as short as they can be without their results taking more memory than the operands.
+    """
+    (rows, columns, depth), dtype = _sizes(instr), instr.operands[0].shape.dtype
+    if site.settings.fast_math or dtype.bits < 32 or dtype.is_integer or depth <= _DEEPEST_CALL:
+        return None
+    piece = min(max(sums.RUN, rows * columns // max(rows + columns, 1)), _DEEPEST_CALL // 2)
+    pieces = min(-(-depth // piece), max(definitions.reduction_extents(instr)))
+    return Array(site.b, in_pieces(site.b, instr, pieces)) if _is_worth_a_call(instr) else None
 
 
 def _quantised(site: Site, x: Instr) -> tuple[Array, Array] | None:
