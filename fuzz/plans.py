@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from unittest import mock
 
+from thunkwright.cpu import scatters as scatter_lists
 from thunkwright.cpu.loops import schedule
 from thunkwright.cpu.matmul import convolutions, operands, tiles
 from thunkwright.fusion import groups, stages
@@ -14,7 +15,15 @@ from thunkwright.gpu.kernels import products, rows, scatters, sorts, teams, top_
 from thunkwright.gpu.rewrites import scatters as ordering
 from thunkwright.gpu.rewrites import sorts as sorting
 from thunkwright.gpu.rewrites import splits
-from thunkwright.loops import lower
+from thunkwright.loops import lower, sums
+
+_Change = tuple[object, str, object]
+_SHORT_RUNS: list[_Change] = [
+    (sums, "RUN", 4),  # the most steps that a matmul takes at once
+    (sums, "MOST_RUNS", 2),
+    (sums, "MOST_RUNS_IN_A_TASK", 1),
+    (scatter_lists, "_LISTING_COST", -(1 << 60)),
+]
 
 
 @contextlib.contextmanager
@@ -32,6 +41,7 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
     changes = [
         (groups, "best_tiling", any_tiling),
         (lower, "_WORTH_SHARING", 0),
+        *draw.choice([[], _SHORT_RUNS]),
         (schedule, "_WORTH_UNROLLING", draw.choice([0, 0, 1 << 60])),
         (schedule, "_LONG_RUN", draw.choice([0, 1 << 60])),
         (operands, "_FEWEST_PRODUCTS", 0),
@@ -65,6 +75,7 @@ def arbitrary_gpu_plans(seed: int) -> Iterator[None]:
         (top_k, "LARGEST_TILE", tile),
         (sorting, "LARGEST_K", tile // 8),
         (sorting, "_SHORT_ROW", 0),
+        *draw.choice([[], [*_SHORT_RUNS, (rows, "_RUN", 1)]]),
     ]
     if draw.random() < 0.5:
         changes += [(splits, name, 4) for name in ("_LONG_ROW", "_ROW_PIECE", "_LARGE", "_DOT_PIECE")]
@@ -73,7 +84,7 @@ def arbitrary_gpu_plans(seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _patched(changes: list[tuple[object, str, object]]) -> Iterator[None]:
+def _patched(changes: list[_Change]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(mock.patch.object(*change))

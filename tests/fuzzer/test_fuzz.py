@@ -29,6 +29,19 @@ def test_a_short_run_finds_nothing(seeds, mutants, settings, tmp_path):
     assert report.refused_by_xla < len(seeds) / 4
 
 
+def test_mid_size_programs_agree_with_f64(tmp_path):
+    judge = pytest.importorskip("fuzz.midsize.judge")
+    report = judge.run(range(2 * len(judge.programs.FAMILIES)), Settings(), tmp_path, size=1 << 18)
+    assert not report.failures, "\n".join(path.read_text()[:2000] for path in tmp_path.glob("*.hlo"))
+
+
+def test_mid_size_programs_show_an_inaccurate_sum(monkeypatch):
+    judge = pytest.importorskip("fuzz.midsize.judge")
+    monkeypatch.setattr("thunkwright.loops.sums.RUN", 1 << 40)
+    monkeypatch.setattr(judge.programs, "FAMILIES", [judge.programs.running_sum])
+    assert next(filter(None, (judge.check(seed, Settings(), 1 << 20) for seed in range(30)))).kind == "wrong"
+
+
 def test_every_op_and_type_is_reached():
     report = campaign.Report()
     for seed in range(1200):
