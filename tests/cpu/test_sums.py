@@ -1,5 +1,7 @@
 """Long sums stay within the documented bound, on every backend."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -8,6 +10,7 @@ import pytest
 from jax import lax
 from support import devices
 from support.native import agrees, as_hlo, whole_numbers
+from support.skeletons import reduction, running_sum
 
 import thunkwright as tw
 from thunkwright.compiler import emit
@@ -99,15 +102,19 @@ def test_small_terms_after_a_large_one(function):
     np.testing.assert_allclose(tw.compile(as_hlo(function, x), threads=1)(x), 1 + 8999 * 2.0**-24, rtol=1e-5)
 
 
-@pytest.mark.parametrize("function", [lambda x: jnp.cumsum(x, 0), lambda x: lax.reduce(x, -0.0, lax.add, [0])])
-def test_carrying_keeps_infinities_and_negative_zeros(function):
-    x = np.full((1000, 16), -0.0, np.float32)
+@pytest.mark.parametrize("text", [reduction([1000, 5], 0), running_sum([1000, 5], 0)], ids=["sum", "running sum"])
+def test_carrying_keeps_infinities_and_negative_zeros(text):
+    x = np.full((1000, 5), -0.0, np.float32)
     x[5, 1:4], x[900, 2], x[:, 4] = (np.inf, np.inf, np.nan), -np.inf, 2.0**125
-    got = tw.compile(as_hlo(function, x))(x).reshape(-1, 16)[-1]
-    np.testing.assert_array_equal(got[:5], [0, np.inf, np.nan, np.nan, np.inf])
-    assert got.size == 16 and np.signbit(got[0]) == np.signbit(
-        tw.compile(as_hlo(function, x), "interpreter")(x).flat[0]
-    )
+    got = tw.compile(text.replace("constant(0)", "constant(-0)"))(x).reshape(-1, 5)[-1]
+    np.testing.assert_array_equal(got, [0, np.inf, np.nan, np.nan, np.inf])
+    assert np.signbit(got[0])
+
+
+def test_cublas_gets_a_deep_dot_in_pieces():
+    arguments = whole_numbers(9001, 17), whole_numbers(9001, 18)
+    executable = agrees(lambda x, y: x.T @ y, *arguments, backend="cuda-sim")
+    assert int(re.search(r"cublas gemm a=f32\[\d+x(\d+)", str(executable.thunks))[1]) in range(100, 161)
 
 
 def test_a_short_sum_carries_nothing():
