@@ -108,6 +108,17 @@ class DeviceError(Error):
     cause = "device"
 
 
+class HandlerError(Error):
+    """A foreign function failed. `code` is the status that it gave, in the numbering of XLA and PJRT."""
+
+    cause = "ffi"
+    _UNKNOWN, _CODES = 2, range(1, 17)
+
+    def __init__(self, message: str, code: int = _UNKNOWN) -> None:
+        super().__init__(message)
+        self.code = code if code in self._CODES else self._UNKNOWN
+
+
 class OptionError(Error):
     """An option or a pass name is unknown, or has a bad value."""
 

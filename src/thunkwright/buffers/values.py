@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+from thunkwright.custom_calls import foreign_call
 from thunkwright.ir import Computation, Instr, Shape, ops
 from thunkwright.loops.plan import has_plan, plan_of
 
@@ -84,6 +85,8 @@ class Values:
             yield from ((number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr)
         elif isinstance(instr.op, ops.Conditional):
             yield from self._carried_through(instr, instr.op).items()
+        elif isinstance(instr.op, ops.CustomCall) and (call := foreign_call(instr)):
+            yield from call.aliases
 
     def _carried_through(self, instr: Instr, op: ops.Conditional) -> dict[int, int]:
         """The result leaves that some branch makes by handing on or updating an operand leaf, with that leaf."""

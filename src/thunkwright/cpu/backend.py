@@ -110,16 +110,16 @@ class _Emitter:
     def __init__(self, module: Module, target: Target, options: Options) -> None:
         self._module, self._entry, self._target, self._options = module, module.entry, target, options
         self._implementations: dict[Hashable, Implementation] = {}
-        self._device_count = DeviceGrid.of(module.attributes).devices
+        self._grid = DeviceGrid.of(module.attributes)
+        self._device_count = self._grid.devices
         self._rng_state = rng_state(self._device_count)
 
     def calls(self, run: Run) -> Sequence[Call]:
         instr, outputs = run.instr, run.outputs
         if isinstance(instr.op, ops.DeviceOp):
             return self._devices.calls(run)
-        found = (
-            custom_calls.implement(instr, self._target) if isinstance(instr.op, ops.CustomCall) else self._find(instr)
-        )
+        is_custom = isinstance(instr.op, ops.CustomCall)
+        found = custom_calls.implement(instr, self._target, self._grid) if is_custom else self._find(instr)
         if not isinstance(found, Implementation):
             return [Call(found, run.inputs, outputs)]
         if isinstance(instr.op, ops.RngGetAndUpdateState):

@@ -11,11 +11,13 @@ from thunkwright.codegen.kernel import Frame, Implementation, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS
 from thunkwright.cpu.lapack import kernels, tiny
-from thunkwright.custom_calls import NativeCall, Plan, registry, resolve
+from thunkwright.custom_calls import ForeignCall, NativeCall, Plan, registry, resolve
 from thunkwright.ir import Builder, Instr, Shape, ops
 from thunkwright.ir.dtypes import U8
+from thunkwright.ir.groups import DeviceGrid
 from thunkwright.native import symbols
 from thunkwright.passes import Rules
+from thunkwright.runtime.core import language
 from thunkwright.target import Target
 
 _NATIVE_PREFIX = "custom_call."  # followed by the name in hexadecimal, since it is the user's text
@@ -52,7 +54,7 @@ def _transposed_call(b: Builder, plan: Plan, instr: Instr) -> list[Instr]:
 
 
 def implement(
-    instr: Instr, target: Target
+    instr: Instr, target: Target, grid: DeviceGrid
 ) -> Implementation | Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]:
     """Kernels, or a Python function that fills the results. `prepare` must have run."""
     call = resolve(instr)
@@ -61,7 +63,15 @@ def implement(
         return kernels.implement(call, target)
     if isinstance(call, NativeCall):
         return Implementation([Kernel("custom_call", lambda frame: _call_native(frame, call))])
+    if isinstance(call, ForeignCall):
+        symbol = replace(call, grid=grid).symbol
+        return Implementation([Kernel("foreign_call", lambda frame: _call_foreign(frame, symbol))])
     return call
+
+
+def _call_foreign(frame: Frame, symbol: str) -> None:
+    site = language.symbol(frame.fn, symbol)
+    language.call(frame.fn, language.memory(site)[0], site, frame.arguments, frame.run)
 
 
 def _call_native(frame: Frame, call: NativeCall) -> None:

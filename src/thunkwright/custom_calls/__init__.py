@@ -1,4 +1,4 @@
-"""What a custom call's target means: a function that the user registered, or a LAPACK routine."""
+"""What a custom call's target means: a function that the user registered, a built-in routine, or a foreign handler."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,21 +6,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thunkwright.custom_calls import lapack, registry
+from thunkwright.custom_calls import foreign, lapack, registry
+from thunkwright.custom_calls.foreign import ForeignCall
 from thunkwright.custom_calls.lapack import Plan
 from thunkwright.custom_calls.registry import NativeCall, PythonCall, register_custom_call
 from thunkwright.errors import Error, UnsupportedError
 from thunkwright.ir import Instr, Shape, ops
 
-__all__ = ["NativeCall", "Plan", "PythonCall", "interpret", "register_custom_call", "resolve"]
+__all__ = [
+    "ForeignCall",
+    "NativeCall",
+    "Plan",
+    "PythonCall",
+    "foreign_call",
+    "interpret",
+    "register_custom_call",
+    "resolve",
+]
+
+Call = PythonCall | NativeCall | Plan | ForeignCall
+
+_BUILT_IN = ("lapack_",)  # how their names start. jaxlib has handlers for them, which we never call
 
 
-def resolve(instr: Instr) -> PythonCall | NativeCall | Plan:
+def resolve(instr: Instr) -> Call:
     """The checked call. `call(operands, results)` runs it on contiguous arrays, one per leaf."""
     assert isinstance(instr.op, ops.CustomCall)
     target = instr.op.custom_call_target
     try:
-        if call := registry.bind(target, instr) or lapack.plan(target, instr):
+        if call := registry.bind(target, instr) or lapack.plan(target, instr) or foreign_call(instr):
             return call
     except Error as error:
         error.location = error.location or instr.location
@@ -32,10 +46,17 @@ def resolve(instr: Instr) -> PythonCall | NativeCall | Plan:
     )
 
 
-def interpret(instr: Instr, operand_values: Sequence[Any]) -> Any:
+def foreign_call(instr: Instr) -> ForeignCall | None:
+    """The call, if its target is a foreign handler. No other kind heeds the layouts and aliases that it declares."""
+    assert isinstance(instr.op, ops.CustomCall)
+    target = instr.op.custom_call_target
+    return None if registry.is_registered(target) or target.startswith(_BUILT_IN) else foreign.bind(target, instr)
+
+
+def interpret(instr: Instr, call: Call, operand_values: Sequence[Any]) -> Any:
     """Values are arrays, or nested tuples of them."""
     results = [np.zeros(leaf.dims if leaf.is_array else 0, leaf.dtype.numpy) for _, leaf in instr.shape.leaves()]
-    resolve(instr)([np.require(x, requirements=["C", "A"]) for x in _flattened(tuple(operand_values))], results)
+    call([np.require(x, requirements=["C", "A"]) for x in _flattened(tuple(operand_values))], results)
     return _nested(instr.shape, iter(results))
 
 

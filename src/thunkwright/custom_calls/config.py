@@ -26,16 +26,20 @@ def config_bytes(instr: Instr) -> bytes:
         raise ParseError(f"the backend_config of {instr.name} cannot be read: {error}") from None
 
 
-def read_config(instr: Instr, numpy_scalars: bool = False) -> dict[str, Any]:
+def read_config(instr: Instr) -> dict[str, Any]:
     """A dictionary's entries. Any other configuration is one entry, `backend_config`, of bytes."""
-    raw = config_bytes(instr)
+    return parse_config(config_bytes(instr), instr.name)
+
+
+def parse_config(raw: bytes, owner: str, numpy_scalars: bool = False) -> dict[str, Any]:
+    """`owner` is the name of the instruction. With `numpy_scalars`, numbers keep their types."""
     text = raw.decode(errors="replace")
     if not _DICTIONARY.match(text):
         return {"backend_config": raw} if raw else {}
     try:
         entries: dict[str, Any] = _Reader(text, numpy_scalars).value(0)
     except (ValueError, TypeError, OverflowError, struct.error) as error:
-        raise ParseError(f"the backend_config of {instr.name} cannot be read: {error}") from None
+        raise ParseError(f"the backend_config of {owner} cannot be read: {error}") from None
     return entries
 
 

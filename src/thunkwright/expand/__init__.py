@@ -9,6 +9,7 @@ from thunkwright.expand.collectives import expand_collectives
 from thunkwright.expand.constants import FillElidedConstants
 from thunkwright.expand.data_movement import expand_to_data_movement
 from thunkwright.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
+from thunkwright.expand.foreign import expand_foreign_layouts
 from thunkwright.expand.layouts import drop_buffer_types, drop_layouts, expand_bitcasts
 from thunkwright.expand.library import expand_library_calls
 from thunkwright.expand.newer_ops import expand_newer_ops
@@ -63,6 +64,7 @@ def for_interpreter(options: Options, kept: Callable[[Instr], object] | None = N
         expand_collectives,
         functools.partial(expand_library_calls, kept=kept),
         expand_special_functions,
+        expand_foreign_layouts,  # after those two, which take the calls that we expand ourselves
         expand_fusions,
         drop_layouts,
         inline_calls,  # so that sizes need not be followed through calls

@@ -154,8 +154,8 @@ def _rule_for(instr: Instr) -> Rule:
     if found := RULES.get(type(op)):
         return found
     if isinstance(op, ops.CustomCall):
-        custom_calls.resolve(instr)  # refuses an unknown target before anything runs
-        return lambda op, step, *operands: custom_calls.interpret(instr, operands)
+        call = custom_calls.resolve(instr)  # refuses an unknown target before anything runs
+        return lambda op, step, *operands: custom_calls.interpret(instr, call, operands)
     if isinstance(op, ops.ElidedConstant):
         message, remedy = f"the text leaves out the values of constant {instr.name}", "set random_constants=True"
         raise UnsupportedError(message, location=instr.location, remedy=remedy)

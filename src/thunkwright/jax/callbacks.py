@@ -17,7 +17,7 @@ from thunkwright.jax import internals
 Callback = Callable[..., Any]
 
 _TARGET = re.compile(r'custom_call_target="(xla_ffi_(?:partitioned_)?python_cpu_callback)"')
-_FOREIGN_TARGET = re.compile(r'custom_call_target="(?!lapack_)([^"]*)"')
+_BUFFER_CALLBACK = 'custom_call_target="xla_buffer_python_cpu_callback"'
 _TAKES_TOKEN = re.compile(r"[^=]*= \(?token\[\]")  # it gives one first if it takes one
 
 _tickets = itertools.count()
@@ -57,12 +57,11 @@ class Targets:
             return f'custom_call_target="{define(match[1], _adapted(callback, bool(_TAKES_TOKEN.match(line))))}"'
 
         text = _TARGET.sub(bound, text)
-        foreign = {x for x in _FOREIGN_TARGET.findall(text) if not registry.is_registered(x)}
-        if not foreign or not (foreign := foreign & internals.cpu_handlers().keys()):
+        if _BUFFER_CALLBACK not in text:
             return text
-        from thunkwright.jax import ffi  # only a program that uses it pays for the import
+        from thunkwright.jax import buffer_callbacks  # only a program that uses it pays for the import
 
-        return ffi.bind(text, foreign, define, self._callback)
+        return buffer_callbacks.bind(text, define, self._callback)
 
     def _define(self, suffixes: Iterator[str], target: str, function: Callback) -> str:
         with _naming.held():

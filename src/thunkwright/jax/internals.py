@@ -36,6 +36,7 @@ with versions.relying_on(jax.__version__):
     _common_rules, _platform_rules = mlir._lowerings, mlir._platform_specific_lowerings
 
 _USES_OF_A_CONTEXT = 16
+_HOST = "Host"  # the CPU, to XLA's registries
 
 
 def hoisted_constants(lowered: Any) -> list[Any]:
@@ -193,8 +194,25 @@ def compile_with_xla(module: Any, options: Any) -> None:
 
 def cpu_handlers() -> Mapping[str, Any]:
     """What is registered with `jax.ffi`: a capsule for each stage of a handler, or one capsule for an untyped one."""
-    handlers: Mapping[str, Any] = xla_client.custom_call_targets("cpu")
+    handlers: Mapping[str, Any] = xla_client.custom_call_targets(_HOST)
     return handlers
+
+
+def watch_ffi_registrations(on_handler: Callable[[str, Any], None], on_type: Callable[[Any], None]) -> None:
+    """jaxlib holds those for the CPU back until it is told where to send them, so the earlier ones are seen too."""
+
+    def register_handler(name: str, capsules: Any, *others: Any) -> None:
+        _jax.register_custom_call_target(name, capsules, *others)
+        on_handler(name.decode() if isinstance(name, bytes) else name, capsules)
+
+    def register_type(name: str, capsules: Any) -> None:
+        _jax.register_custom_type(name, capsules)
+        on_type(capsules)
+
+    xla_client._custom_callback_handler.pop(_HOST, None)  # which a CPU client that exists has set
+    xla_client._custom_type_id_handler.pop(_HOST, None)
+    xla_client.register_custom_type_handler("cpu", register_type)  # first, since a handler reports its state's type
+    xla_client.register_custom_call_handler("cpu", register_handler)
 
 
 def export_dlpack_through_cpu(platform: str) -> None:

@@ -7,7 +7,7 @@ import jax
 
 from thunkwright import pjrt
 from thunkwright.errors import OptionError
-from thunkwright.jax import callbacks, internals, outlines, programs
+from thunkwright.jax import callbacks, ffi, internals, outlines, programs
 
 _MOST_DEVICES = 1024
 # The CPU's rules for these call functions of jaxlib's, which could not be fused, or refuse algorithms that we can run.
@@ -16,6 +16,7 @@ _LOWERED_TO_PLAIN_OPS = (jax.lax.lgamma_p, jax.lax.digamma_p, jax.lax.dot_genera
 
 def register() -> None:
     capsule = pjrt.plugin(_device_count(), programs.compile, internals.stablehlo_version())
+    ffi.install()
     internals.register_plugin(pjrt.PLATFORM, capsule)
     internals.lower_as_for_cpu(pjrt.PLATFORM, _LOWERED_TO_PLAIN_OPS)
     internals.divert_callbacks(pjrt.PLATFORM, callbacks.compile_with)

@@ -11,7 +11,7 @@ import numpy as np
 import thunkwright
 from thunkwright import cache
 from thunkwright.compiler.identity import runtime_key
-from thunkwright.errors import Error, LimitError, UnsupportedError
+from thunkwright.errors import Error, HandlerError, LimitError, UnsupportedError
 from thunkwright.pjrt import api
 from thunkwright.pjrt.api import Status
 from thunkwright.pjrt.core import table
@@ -83,7 +83,7 @@ class _Client:
             if request == "execute":
                 LoadedProgram.behind(first).execute(second)
             elif request == "fail":
-                raise LimitError(ctypes.string_at(first).decode())
+                host.raise_failure(ctypes.string_at(first))
             elif request == "compile":
                 self.compile(Record(api.CompileArgs, first))
             elif request == "assign_devices":
@@ -118,7 +118,9 @@ def _is_interruption(error: BaseException) -> bool:
     return not isinstance(error, Exception) or any(frame.f_code in codes for frame, _ in frames)
 
 
-def _status(error: BaseException) -> Status:
+def _status(error: BaseException) -> int:
+    if isinstance(error, HandlerError):
+        return error.code
     if isinstance(error, UnsupportedError):
         return Status.UNIMPLEMENTED
     if isinstance(error, LimitError | MemoryError):

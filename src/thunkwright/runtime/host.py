@@ -12,7 +12,7 @@ from numpy._core.multiarray import _ARRAY_API
 
 from thunkwright import cancelling, forking
 from thunkwright.codegen.function import Function
-from thunkwright.errors import LimitError, UnsupportedError
+from thunkwright.errors import HandlerError, LimitError, UnsupportedError
 from thunkwright.native import jit
 from thunkwright.native.linker import Code, Library
 from thunkwright.runtime.arguments import Array
@@ -59,7 +59,10 @@ def _numpy_symbols() -> dict[str, int]:
     return {name: table[position] for name, position in entry.NUMPY_API.items()}
 
 
-def _raise_failure(message: bytes) -> NoReturn:
+def raise_failure(message: bytes) -> NoReturn:
+    """For the message that a kernel gave to `driver.fail`."""
+    if message[0] == driver.STATUS_MARK:
+        raise HandlerError(message[driver.STATUS_BYTES :].decode(errors="replace"), message[1] - driver.STATUS_MARK)
     raise LimitError(message.decode(), remedy="free some memory, or use smaller arrays")
 
 
@@ -70,7 +73,7 @@ class Host:
         self._pool = aligned_zeros(threads.POOL_BYTES)
         self._heap = aligned_zeros(blocks.HEAP_BYTES).view(np.int64)
         self._allocator = np.zeros(1, np.int64)
-        hooks = driver.Hooks.pack(check_cancelled=id(cancelling.check), raise_failure=id(_raise_failure))
+        hooks = driver.Hooks.pack(check_cancelled=id(cancelling.check), raise_failure=id(raise_failure))
         self._hooks = np.array(hooks, np.int64)
         state = {
             driver.HOOKS_SYMBOL: self._hooks,

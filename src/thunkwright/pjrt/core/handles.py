@@ -117,7 +117,7 @@ class Outcome(Struct):
     is_allocated = Field()
 
 
-def pack_outcome(status: Status, message: str, is_allocated: bool) -> bytes:
+def pack_outcome(status: int, message: str, is_allocated: bool) -> bytes:
     text = message.encode(errors="replace")
     words = Outcome.pack(status=status, message_size=len(text), is_allocated=is_allocated)
     return np.array(words, np.int64).tobytes() + text

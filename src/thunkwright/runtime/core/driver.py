@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.ir.dtypes import PRED, S64, U32
+from thunkwright.ir.dtypes import PRED, S64, U8, U32
 from thunkwright.runtime.core import linux, processor, threads
 from thunkwright.runtime.core.language import (
     WORD,
@@ -25,7 +25,10 @@ from thunkwright.runtime.core.language import (
 )
 
 HOOKS_SYMBOL = "thunkwright_hooks"
+# The message of a failure that has a status starts with two bytes: this mark, and the mark plus the code.
+STATUS_MARK, STATUS_BYTES = 1, 2
 
+_STATUS_CODE_MASK = 0x7F
 _POLL_NS = 100_000_000  # taking the GIL can cost 5 ms beside a busy Python thread
 
 
@@ -67,6 +70,7 @@ class Run(Struct, alignment=64):
     stopped = Field()  # the call has to end: it failed, or Python has an exception set
     failure = AtomicField()  # null, or the message of the first kernel that failed
     resume_at = Field()  # after a HOST_CALL, the number of the next command
+    number = AtomicField()  # zero until a foreign function asks which run this is
 
 
 class Hooks(Struct):
@@ -89,6 +93,13 @@ def fail(run: Value, message: Value) -> None:
     """From any task of a kernel: end the run after this launch, with an error. The C string has to outlast the call."""
     Run(run).failure.swap_if(0, message)
     Run(run).stopped = 1
+
+
+def fail_with_status(run: Value, message: Value, code: Value) -> None:
+    """`fail`, for a foreign function. The text starts `STATUS_BYTES` into the message."""
+    header = memory(message, U8)
+    header[0], header[1] = STATUS_MARK, (STATUS_MARK + (code & _STATUS_CODE_MASK)).to(U8)
+    fail(run, message)
 
 
 def has_failed(run: Value) -> Value:
