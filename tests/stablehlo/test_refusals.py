@@ -53,7 +53,7 @@ def test_errors_have_their_place(line, at, cause, words):
 
 
 def test_the_entry_must_be_clear():
-    with pytest.raises(tw.Error, match="@main"):
+    with pytest.raises(tw.Error, match="is the entry: a, b"):
         tw.parse("func.func @a() { return }\nfunc.func @b() { return }")
 
 
@@ -80,10 +80,10 @@ def test_a_cut_off_file_says_so(number):
         "#a = loc(" + "callsite(" * 500,
         "func.func @main(%x: " + "tuple<" * 500,
         "func.func @main(%x: " + "tensor<f32, dense<1> : " * 500,
-        "func.func @main() {" + "stablehlo.while() cond {" * 500,
-        "func.func @main(%p: tensor<i1>) {" + '"stablehlo.if"(%p) ({' * 500,
-        "".join(f"func.func @f{i}() {{ call @f{i + 1}() : () -> ()\n return }}" for i in range(500))
-        + "func.func @f500() { return }",
+        "func.func @main() {" + "stablehlo.while() cond {" * 1500,
+        "func.func @main(%p: tensor<i1>) {" + '"stablehlo.if"(%p) ({' * 1500,
+        "".join(f"func.func @f{i}() {{ call @f{i + 1}() : () -> ()\n return }}" for i in range(1500))
+        + "func.func @f1500() { return }",
     ],
     ids=lambda text: text[:40],
 )

@@ -82,7 +82,7 @@ def nested_calls(depth):
         entry("y = f32[] call(), to_apply={" * 5000),
         entry(f"y = f32[{'1,' * limits.RANK}1] parameter(1)"),
         entry(f"y = f32[{2**40},{2**40},0] parameter(1)"),
-        nested_calls(limits.NESTING + 1),
+        nested_calls(limits.CALL_DEPTH + 1),
     ],
     ids=["tuples", "operands", "computations", "rank", "elements", "calls"],
 )
@@ -92,7 +92,7 @@ def test_limits(text):
 
 
 def test_programs_at_the_limits_run():
-    assert tw.compile(nested_calls(limits.NESTING), backend="interpreter")(2.0) == 2
+    assert tw.compile(nested_calls(limits.CALL_DEPTH), backend="interpreter")(2.0) == 2
     deep = f"ENTRY e {{ y = {'(' * limits.NESTING}f32[]{')' * limits.NESTING} parameter(0) }}"
     assert "(" * limits.NESTING in str(tw.parse(deep))
 

@@ -84,3 +84,18 @@ def test_without_jax_the_error_says_what_to_install(tmp_path):
     code = "import sys; sys.modules['jax'] = None; from thunkwright.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "run", path], capture_output=True, text=True)
     assert done.returncode == 1 and "pip install 'thunkwright[jax]'" in done.stderr
+
+
+@pytest.mark.parametrize("generic", [False, True])
+def test_vhlo_text(generic):
+    jax = pytest.importorskip("jax")
+    from jax.interpreters import mlir
+    from jaxlib.mlir import ir
+
+    x = np.float32([1, 2, 3])
+    with mlir.make_ir_context():
+        module = ir.Module.parse(jax.export.export(jax.jit(lambda x: (x * x).sum()))(x).mlir_module_serialized)
+        text = module.operation.get_asm(print_generic_op_form=generic)
+    assert "vhlo.multiply_v1" in text and tw.compile(text)(x) == 14
+    with pytest.raises(tw.Error, match="starts like VHLO text"):
+        tw.parse(text[: text.index("vhlo.return")])

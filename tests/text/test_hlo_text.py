@@ -174,3 +174,31 @@ def test_real_dumps_print_stably():
     for text in texts:
         printed = str(tw.parse(text))
         assert str(tw.parse(printed)) == printed
+
+
+@pytest.mark.parametrize(
+    ("constant", "wanted"),
+    [
+        ("s8[1,1] constant(3)", [[3]]),
+        ("pred[1,1,1] constant(true)", [[[True]]]),
+        ("c64[1] constant((1, 2))", [1 + 2j]),
+        ("bf16[2,2] constant(1.5)", [[1.5, 0], [0, 0]]),
+        ("u64[2] constant({-1, 1})", [2**64 - 1, 1]),
+    ],
+)
+def test_short_spellings_of_constants(constant, wanted):
+    assert tw.compile(f"ENTRY e {{ ROOT c = {constant} }}")().tolist() == wanted
+
+
+def test_an_operand_may_be_an_element_of_a_tuple():
+    text = """ENTRY e {
+      %t = (s32[], (s32[], s32[])) parameter(0)
+      %a = s32[] subtract(%t#0, s32[] %t#1#1)
+      %b = s32[] subtract(%a, %t#0)
+      ROOT %c = s32[] subtract(%t#1#0, %b)
+    }"""
+    assert tw.compile(text)((np.int32(1), (np.int32(20), np.int32(300)))) == 320
+    assert str(tw.parse(text)).count("get-tuple-element") == 4
+    for wrong in "%t#2", "%t#0#0":
+        with pytest.raises(tw.Error, match="which has no element"):
+            tw.parse(text.replace("%t#0", wrong))

@@ -24,7 +24,7 @@ def assign_buffers(module: Module, donate: Collection[int] = ()) -> Assignment:
     leaves = [(n in donate, leaf) for n, x in enumerate(entry.parameters) for leaf in leaf_shapes(x.shape)]
     parameters = [Buffer(leaf.bytes, "parameter") for _, leaf in leaves]
     donated = {buffer: leaf for buffer, (given, leaf) in zip(parameters, leaves, strict=True) if given}
-    body = _Body(entry, parameters, donated, {}, {})
+    body = _Body(entry, parameters, donated, {}, {}).walk()
     results = body.choose_results(donated)
     return Assignment(body.finish(results), parameters, results)
 
@@ -47,7 +47,7 @@ class _Body:
         self._parameters = set(parameters)
         self._born: dict[Buffer, int] = {}  # the buffers that this computation makes
         self._writable = set(writable)
-        running = [instr for instr in computation.instructions if not only_forwards(instr)]
+        self._running = running = [instr for instr in computation.instructions if not only_forwards(instr)]
         self._last_use: dict[Value, float] = {v: t for t, instr in enumerate(running) for v in values.operands(instr)}
         self._last_use |= dict.fromkeys(values.results, math.inf)
         self._buffers: dict[Value, Buffer] = {}
@@ -55,9 +55,13 @@ class _Body:
         self._now = -1
         for value, buffer in zip([v for x in computation.parameters for v in values.of[x]], parameters, strict=True):
             self._bind(value, buffer)
-        for self._now, instr in enumerate(running):  # noqa: B020
+
+    def walk(self) -> "_Body":
+        """Make the steps. This recurses, which Python lets methods do far more deeply than constructors."""
+        for self._now, instr in enumerate(self._running):  # noqa: B020
             self._add(instr)
-        self.results = self._views(computation.root)
+        self.results = self._views(self._values.computation.root)
+        return self
 
     def _bind(self, value: Value, buffer: Buffer) -> None:
         self._buffers[value] = buffer
@@ -107,7 +111,7 @@ class _Body:
             self._steps.append(self._run_at[self._now])
 
     def _call(self, computation: Computation, parameters: list[Buffer], writable: Collection[Buffer] = ()) -> "_Body":
-        return _Body(computation, parameters, writable, self._known, self._constants)
+        return _Body(computation, parameters, writable, self._known, self._constants).walk()
 
     def _loop(self, instr: Instr, op: ops.While, state: list[Buffer], changing: Collection[Buffer]) -> Loop:
         body = self._call(op.body, state, changing).finish(state)

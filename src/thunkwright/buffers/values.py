@@ -1,6 +1,5 @@
 """The arrays of a computation, seen through the instructions that only pass them on."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from thunkwright.custom_calls import foreign_call
@@ -26,14 +25,18 @@ class Values:
         self.computation, self._known = computation, known
         self.of: dict[Instr, list[Value]] = {}
         self._starts: dict[Instr, list[int]] = {}
+        self._carried: dict[Instr, dict[int, int]] = {}
         for instr in computation.instructions:
             self.of[instr] = self._leaves(instr)
         self.results = self.of[computation.root]
 
     @staticmethod
     def cached(computation: Computation, known: dict[Computation, "Values"]) -> "Values":
-        if computation not in known:
-            known[computation] = Values(computation, known)
+        missing = [] if computation in known else [computation]
+        for outer in missing:  # inner loops are done first, since they may nest deeper than constructors can
+            missing += [x.op.body for x in outer.callers if isinstance(x.op, ops.While) and x.op.body not in known]
+        for each in reversed(missing):
+            known[each] = Values(each, known)
         return known[computation]
 
     def _leaves(self, instr: Instr) -> list[Value]:
@@ -77,16 +80,19 @@ class Values:
             after == before for after, before in zip(self.results, self.of[self.computation.parameters[0]], strict=True)
         ]
 
-    def overwrites(self, instr: Instr) -> Iterator[tuple[int, int]]:
+    def overwrites(self, instr: Instr) -> list[tuple[int, int]]:
         """(result leaf, operand leaf) where the result starts as the operand and is changed in place."""
         if has_plan(instr):
-            yield from plan_of(instr).updates
-        elif isinstance(instr.op, ops.While):
-            yield from ((number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr)
-        elif isinstance(instr.op, ops.Conditional):
-            yield from self._carried_through(instr, instr.op).items()
-        elif isinstance(instr.op, ops.CustomCall) and (call := foreign_call(instr)):
-            yield from call.aliases
+            return list(plan_of(instr).updates)
+        if isinstance(instr.op, ops.While):
+            return [(number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr]
+        if isinstance(instr.op, ops.CustomCall) and (call := foreign_call(instr)):
+            return list(call.aliases)
+        if not isinstance(instr.op, ops.Conditional):
+            return []
+        if instr not in self._carried:  # or each level of nesting would ask the next once for each of its results
+            self._carried[instr] = self._carried_through(instr, instr.op)
+        return list(self._carried[instr].items())
 
     def _carried_through(self, instr: Instr, op: ops.Conditional) -> dict[int, int]:
         """The result leaves that some branch makes by handing on or updating an operand leaf, with that leaf."""

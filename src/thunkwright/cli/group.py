@@ -12,7 +12,7 @@ from thunkwright.cli.job import Job, reporting_errors
 
 backend_flag = click.option("--backend", metavar="B", help=f"One of {', '.join(compiler.BACKENDS)}. [default: cpu]")
 input_flag = click.option(
-    "--input", "inputs", metavar="X.npy|X.npz", multiple=True, help="Arguments, in order. [default: random]"
+    "--input", "inputs", metavar="X.npy|X.npz", multiple=True, help="Arguments, by name or in order. [default: random]"
 )
 seed_flag = click.option("--seed", type=click.IntRange(min=0), default=0, help="The seed of the random arguments.")
 
@@ -40,6 +40,7 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
     def declare(function: Callable[..., None]) -> click.Command:
         @main.command(name, cls=_Command)
         @click.argument("file")
+        @click.option("--entry", metavar="NAME", help="The function or computation to run. [default: main]")
         @click.option("--passes", metavar="A,B", default="", help="Passes to run, by name.")
         @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="An option, or a field of a pass.")
         @click.option(
@@ -47,10 +48,16 @@ def command(name: str) -> Callable[[Callable[..., None]], click.Command]:
         )
         @functools.wraps(function)
         def wrapper(
-            file: str, passes: str, settings: list[str], plugins: list[str], backend: str | None = None, **flags: Any
+            file: str,
+            passes: str,
+            settings: list[str],
+            plugins: list[str],
+            entry: str | None,
+            backend: str | None = None,
+            **flags: Any,
         ) -> None:
             with reporting_errors(file):
-                function(Job.prepare(file, passes, settings, plugins, backend), **flags)
+                function(Job.prepare(file, passes, settings, plugins, backend, entry), **flags)
 
         return wrapper
 

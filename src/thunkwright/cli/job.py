@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import importlib
 import sys
 import traceback
@@ -31,9 +32,13 @@ class Job:
     file: str
     text: str
     options: dict[str, Any]
+    plugins: Sequence[str]
+    entry: str | None
 
     @staticmethod
-    def prepare(file: str, names: str, settings: Sequence[str], plugins: Sequence[str], backend: str | None) -> "Job":
+    def prepare(
+        file: str, names: str, settings: Sequence[str], plugins: Sequence[str], backend: str | None, entry: str | None
+    ) -> "Job":
         table = split_settings(settings)
         wanted = _listed(names) + _listed(table.pop("passes", ""))
         if not set(wanted) <= set(passes.registered()):
@@ -50,12 +55,23 @@ class Job:
         if backend is not None:
             options["backend"] = backend
         if file == "-":
-            return Job(file, reader.decode(sys.stdin.buffer.read(limits.TEXT_SIZE + 1), _shown(file)), options)
-        return Job(file, reader.read_text(file), options)
+            text = reader.decode(sys.stdin.buffer.read(limits.TEXT_SIZE + 1), _shown(file))
+        else:
+            text = reader.read_text(file)
+        return Job(file, text, options, plugins, entry)
 
     @functools.cached_property
     def module(self) -> Module:
-        return tw.parse(self.text, _shown(self.file))
+        return tw.parse(self.text, _shown(self.file), entry=self.entry)
+
+    def files_read(self, inputs: Sequence[str] = ()) -> list[str]:
+        """What no output may replace: the program, the plugins, and the inputs of every device."""
+        arrays = [
+            path
+            for pattern in inputs
+            for path in glob.glob(glob.escape(pattern).replace("{}", "[0-9]*"), include_hidden=True)
+        ]
+        return ["/dev/stdin" if self.file == "-" else self.file, *self.plugins, *arrays]
 
     def compile(self) -> "tw.Executable":
         return tw.compile(self.module, **self.options)

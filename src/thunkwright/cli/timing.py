@@ -34,7 +34,8 @@ def load_xla() -> Callable[..., Contender]:
 
     def contender(source: str, module: Module, arguments: Sequence[Any]) -> Contender:
         xla.Compiled(text.parse(WARM_UP), [np.zeros(4, np.float32)])
-        compiled = xla.Compiled(source.removeprefix("\ufeff") if is_stablehlo(source) else module, arguments)
+        is_as_written = is_stablehlo(source) and module.entry.name.partition(".")[0] == "main"  # XLA runs only @main
+        compiled = xla.Compiled(source.removeprefix("\ufeff") if is_as_written else module, arguments)
         return Contender("xla", compiled.compile_time, compiled, compiled.temp_bytes)
 
     return contender

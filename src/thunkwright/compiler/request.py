@@ -16,8 +16,8 @@ _SIGNS_OF_DEVICES = {
     "num_replicas": r'num_replicas"?\s*=\s*+(?!1\b)',
     "num_partitions": r'num_partitions"?\s*=\s*+(?!1\b)',
     "feed": "(?:in|out)feed",
-    "send": r'send[-(" ]',
-    "recv": r'recv[-(" ]',
+    "send": r'send[-("_ ]',
+    "recv": r'recv[-("_ ]',
     "ragged-all-to-all": "",
 } | dict.fromkeys(_DEVICE_CALLS, "")
 

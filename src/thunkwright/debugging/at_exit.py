@@ -9,6 +9,7 @@ from thunkwright.debugging import files
 from thunkwright.debugging.recorder import Recorder
 from thunkwright.debugging.tables import process_summary, process_tables
 from thunkwright.debugging.traces import trace_text
+from thunkwright.files import termination_deferred
 
 _recorders: dict[Path, list[Recorder]] = {}
 os.register_at_fork(after_in_child=_recorders.clear)
@@ -27,10 +28,11 @@ def _write_reports() -> None:
         profiles.sort(key=lambda profile: -profile.total_seconds)
         print(process_summary(profiles), file=sys.stderr)
         try:
-            table = files.numbered(folder, "profile", files.reserve(folder, "profile", ".txt"), ".txt")
-            table.write_text(process_tables(profiles) + "\n", encoding="utf-8")
-            with table.with_suffix(".trace.json").open("x", encoding="utf-8") as file:
-                file.write(trace_text(profiles))
+            with termination_deferred():
+                table = files.numbered(folder, "profile", files.reserve(folder, "profile", ".txt"), ".txt")
+                table.write_text(process_tables(profiles) + "\n", encoding="utf-8")
+                with table.with_suffix(".trace.json").open("x", encoding="utf-8") as file:
+                    file.write(trace_text(profiles))
             print(f"\nthunkwright: the whole profile is in {table}, with a trace beside it", file=sys.stderr)
         except OSError as error:
             print(f"\nthunkwright: cannot write the profile to {folder}: {error.strerror}", file=sys.stderr)

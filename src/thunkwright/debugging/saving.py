@@ -7,6 +7,7 @@ import numpy as np
 
 from thunkwright.debugging import files
 from thunkwright.debugging.sites import Moment, Site, Watcher
+from thunkwright.files import termination_deferred
 from thunkwright.runtime.arguments import Array, storable
 from thunkwright.thunks.tree import Thunk
 
@@ -33,6 +34,6 @@ class SaveBuffers(Watcher):
         about |= {"turns": moment.turns, "types": [x.shape.dtype.name for x in site.outputs]}
         folder = files.numbered(self._folder, self.file_stem, int(moment.notes[_CALL]))
         name = f"{moment.notes[_FILES]:06}.{files.plain(site.name)}.npz"
-        with files.writing_in(self._folder), (folder / name).open("xb") as file:
+        with termination_deferred(), files.writing_in(self._folder), (folder / name).open("xb") as file:
             np.savez(file, *map(storable, arrays), about=np.array(json.dumps(about)))
         moment.notes[_FILES] += 1

@@ -76,7 +76,14 @@ class Computation:
 
     @property
     def has_side_effect(self) -> bool:
-        return bool(self._effects) or any(instr.has_side_effect for instr in self._callers)
+        pending, seen = [self], {self}
+        while pending:
+            if (computation := pending.pop())._effects:
+                return True
+            for caller in computation._callers:
+                pending += [callee for callee in caller.op.called if callee not in seen]
+                seen.update(caller.op.called)
+        return False
 
     def __len__(self) -> int:
         return len(self._instrs)

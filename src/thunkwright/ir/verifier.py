@@ -3,10 +3,13 @@
 from thunkwright.errors import Error, ShapeError
 from thunkwright.ir import ops
 from thunkwright.ir.graph import Computation, Instr, Module
+from thunkwright.ir.nesting import make_room
 
 
 def verify(module: Module) -> None:
-    for computation in _without_recursion([*module.uncalled, module.entry]):
+    computations = _without_recursion([*module.uncalled, module.entry])
+    make_room(_call_depth(computations))
+    for computation in computations:
         if computation.root not in computation:
             raise Error(f"the root of {computation.name} is not part of it", cause="graph")
         instructions = computation.instructions
@@ -40,6 +43,14 @@ def _without_recursion(roots: list[Computation]) -> list[Computation]:
                         raise Error(message, location=caller.location, remedy="use a while loop", cause="cycle")
                     stack.append((callee, False))
     return list(done)
+
+
+def _call_depth(callees_first: list[Computation]) -> int:
+    depths: dict[Computation, int] = {}
+    for computation in callees_first:
+        callees = (callee for caller in computation.callers for callee in caller.op.called)
+        depths[computation] = 1 + max(map(depths.__getitem__, callees), default=0)
+    return max(depths.values())
 
 
 def _verify_parameters(computation: Computation, instructions: list[Instr]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from thunkwright.errors import OptionError
+from thunkwright.files import termination_deferred
 from thunkwright.ir import Computation, Module, ops
 from thunkwright.options import Options
 
@@ -65,7 +66,8 @@ def write_dump(module: Module, parts: Sequence[str], text: str, options: Options
     name = ".".join([f"module_{module.id:04}", *plain])
     try:
         Path(options.dump_to).mkdir(parents=True, exist_ok=True)
-        Path(options.dump_to, name).write_text(text, encoding="utf-8")
+        with termination_deferred():
+            Path(options.dump_to, name).write_text(text, encoding="utf-8")
     except OSError as error:
         problem = f"cannot write a dump in {options.dump_to}: {error.strerror}"
         raise OptionError(problem, remedy="set dump_to or THUNKWRIGHT_DUMP to a folder that you can write") from None

@@ -39,9 +39,10 @@ def _read_array(scanner: Scanner, shape: Shape) -> NDArray[Any]:
     start = scanner.skip()
     if not shape.is_array:
         scanner.fail(f"{shape} cannot be a constant", start)
-    if shape.rank == 1 and 0 < shape.size <= _LONGEST_IMPLIED and _NUMBER.match(scanner.text, start):
+    is_bare = scanner.at("(") if shape.dtype.is_complex else _NUMBER.match(scanner.text, start)
+    if is_bare and shape.rank and 0 < shape.size <= _LONGEST_IMPLIED:
         first = _read_array(scanner, Shape(shape.dtype))  # XLA takes a bare number as the first element
-        return np.concatenate([first.reshape(1), np.zeros(shape.size - 1, first.dtype)])
+        return np.concatenate([first.reshape(1), np.zeros(shape.size - 1, first.dtype)]).reshape(shape.dims)
     if shape.size > 16 and not shape.dtype.is_complex and (array := _read_regular(scanner, shape)) is not None:
         return array
     scanner.pos = start
@@ -109,6 +110,8 @@ def _from_words(words: Sequence[str], dtype: DType) -> NDArray[Any]:
     else:
         low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
         integers, high = list(map(int, words)), low + (1 << dtype.bits) - 1
+    if dtype is dtypes.U64:  # XLA lets only this type wrap
+        integers = [value + 2**64 if -(2**63) <= value < 0 else value for value in integers]
     if integers and not low <= min(integers) <= max(integers) <= high:
         raise ValueError
     return np.array(integers, np.int64 if low else np.uint64).astype(dtype.numpy)

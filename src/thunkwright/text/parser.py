@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from thunkwright.errors import Error, LimitError, Location, ParseError, ShapeError, Source
 from thunkwright.ir import ops
 from thunkwright.ir.graph import NO_ATTRIBUTES, Computation, Instr, Module, called_from
+from thunkwright.ir.nesting import make_room
 from thunkwright.ir.shapes import Shape
-from thunkwright.text import limits
+from thunkwright.text import entries, limits
 from thunkwright.text.attributes import CALLEE_ROLES, fields_of
 from thunkwright.text.literals import read_literal
 from thunkwright.text.scanner import ARRAY_SHAPE, CUT_OFF, NAME, STRING, Scanner, suggest
@@ -26,6 +27,8 @@ _HEADER = re.compile(r"HloModule\b[ \t]*%?([\w.-]*):?")
 _TABLE = re.compile(r"(?:FileNames|FunctionNames|FileLocations|StackFrames)(?![\w.-])")
 _TABLE_ROW = re.compile(rf"\d++\s++(?:{STRING}|\{{[^{{}}]*+\}})")
 _ENTRY = re.compile(r"ENTRY(?![\w.-])")
+_ABOUT_THE_ENTRY = re.compile(r"entry_computation_layout|input_output_alias|buffer_donor|allow_spmd_sharding")
+_ELEMENT = re.compile(r"#\s*+(\d{1,9})")
 _ROOT = re.compile(r"ROOT(?![\w.-])")
 _KEY = re.compile(r"([A-Za-z_][\w-]*+)\s*+=")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
@@ -43,10 +46,10 @@ Scope = dict[str, Instr]
 T = TypeVar("T")
 
 
-def parse_hlo(source: Source) -> Module:
+def parse_hlo(source: Source, entry: str | None = None) -> Module:
     parser = _Parser(source)
     try:
-        return parser.module()
+        return parser.module(entry)
     except ParseError as error:
         if error.location and CUT_OFF not in error.message and parser.is_cut_off_at(error.location.offset):
             error.message, error.remedy = f"{error.message}, and {CUT_OFF}", ""
@@ -58,6 +61,7 @@ class _Parser(Scanner):
         super().__init__(source)
         self.computations: dict[str, Computation] = {}
         self.call_depths: dict[Computation, int] = {}
+        self.elements: dict[tuple[Instr, int], Instr] = {}
         self.nesting = 0
         self.known_ops: dict[tuple[str, ...], tuple[ops.Op, Mapping[str, str]]] = {}  # by their text
 
@@ -66,7 +70,7 @@ class _Parser(Scanner):
         unfinished = not text.endswith("}") or text.count("{") > text.count("}")
         return unfinished and ("\n" in text or text.startswith("HloModule")) and "\n" not in text[offset:]
 
-    def module(self) -> Module:
+    def module(self, entry_name: str | None) -> Module:
         header = self.match(_HEADER)
         attributes = self._raw_attributes() if header else {}
         preamble = self._tables()
@@ -78,11 +82,16 @@ class _Parser(Scanner):
             entry = last if marker else entry
         if entry is None and "entry_computation_layout" in attributes:
             self.expected("the ENTRY computation")
-        module = Module(header and header[1] or "module", entry or last)
+        entry = entry or last
+        if entry_name is not None and entry_name != entry.name:
+            entry = entries.named(entry_name, self.computations, "computation")
+            attributes = {key: value for key, value in attributes.items() if not _ABOUT_THE_ENTRY.match(key)}
+        module = Module(header and header[1] or "module", entry)
         module.is_scheduled = attributes.pop("is_scheduled", "") == "true"
         module.attributes, module.preamble = attributes, preamble
-        reached = set(called_from([module.entry]))
-        module.uncalled = [c for c in self.computations.values() if c not in reached]
+        if entry_name is None:  # otherwise some of the rest may call the entry
+            reached = set(called_from([entry]))
+            module.uncalled = [c for c in self.computations.values() if c not in reached]
         return module
 
     def _tables(self) -> str:
@@ -139,9 +148,10 @@ class _Parser(Scanner):
         return computation
 
     def _check_nesting(self, depth: int, start: int) -> None:
-        if depth > limits.NESTING:
+        if depth > limits.CALL_DEPTH:
             location = Location(self.source, start)
-            raise LimitError(f"calls nest deeper than the limit of {limits.NESTING}", location=location)
+            raise LimitError(f"calls nest deeper than the limit of {limits.CALL_DEPTH}", location=location)
+        make_room(depth)
 
     def _known_instruction(self, line: re.Match[str], computation: Computation, scope: Scope) -> Instr | None:
         """The fast path: most lines repeat a shape and an op that `_instruction` has read before."""
@@ -253,9 +263,21 @@ class _Parser(Scanner):
             self.nesting -= 1
             return operand
         operand = self._defined(scope, "instruction")
+        while index := self.match(_ELEMENT):
+            operand = self._element(operand, int(index[1]), start)
         if shape and not shape.compatible(operand.shape):
             self.fail(f"{operand.name} is {operand.shape}, not {shape}", start)
         return operand
+
+    def _element(self, whole: Instr, index: int, start: int) -> Instr:
+        """`t#0` stands for a get-tuple-element, which all such operands share."""
+        if not whole.shape.is_tuple or index >= len(whole.shape.elements):
+            self.fail(f"{whole.name} is {whole.shape}, which has no element {index}", start)
+        if (whole, index) not in self.elements:
+            shape = whole.shape.elements[index]
+            element = whole.parent.add(ops.GetTupleElement(index), [whole], shape, f"{whole.name}_{index}")
+            self.elements[whole, index], element.location = element, self.since(start)
+        return self.elements[whole, index]
 
     def _defined(self, table: Mapping[str, T], kind: str) -> T:
         start = self.skip()

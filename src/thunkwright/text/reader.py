@@ -11,24 +11,30 @@ from thunkwright.text.scanner import SPACE
 
 # An HLO computation may be named `module` too, but its body starts with an instruction.
 _MLIR = re.compile(
-    rf'\ufeff?{SPACE}(?:[#!]\w|"\w+\.\w+"|func\.func\b|(?:builtin\.)?module\s*+'
+    rf'\ufeff?{SPACE}(?:[#!]\w|"\w+\.\w+"|func\.func\b|vhlo\.func_v\d|(?:builtin\.)?module\s*+'
     rf"(?:@|attributes\b|\{{(?!{SPACE}(?:ROOT\s+)?%?[\w.-]+\s*=)))"
 )
+_VHLO = re.compile(r'(?:^|\{)[ \t]*+(?:vhlo\.func_v\d++\s*+@|"vhlo\.func_v\d++"\s*+\()', re.MULTILINE)
 _BYTECODE_MAGIC = b"ML\xefR"
 # Field 1 is the module's name and field 2 the entry's. A dump's HloProto wraps the module in a field 1 of its own.
 _PROTO = re.compile(rb"(?:\n(?P<length>[\x80-\xff]{0,4}[\x00-\x7f]))?\n[\x00-\xff]\x01?[ -~]*?\x12")
 
 
-def load(path: str | os.PathLike[str]) -> Module:
+def load(path: str | os.PathLike[str], *, entry: str | None = None) -> Module:
     """Read a file of HLO or StableHLO text, StableHLO bytecode or an HloModuleProto, whatever its extension."""
-    return parse(read_text(path), os.fspath(path))
+    return parse(read_text(path), os.fspath(path), entry=entry)
 
 
-def parse(text: str, name: str = "<text>") -> Module:
-    """Read HLO or StableHLO text, checking only its syntax. Errors call the text `name`."""
+def parse(text: str, name: str = "<text>", *, entry: str | None = None) -> Module:
+    """Read HLO or StableHLO text, checking only its syntax. Errors call the text `name`.
+
+    `entry` names the function or computation to run, in place of the text's own entry.
+    """
     if not isinstance(text, str):
         remedy = "use thunkwright.load to read a file"
         raise Error(f"parse takes text, not {type(text).__name__}", cause="argument", remedy=remedy)
+    if not isinstance(entry, str | None):
+        raise Error(f"entry is a name, not {type(entry).__name__}", cause="argument")
     _check_size(len(text), name)
     source = Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
     if not source.text or source.text.isspace():
@@ -36,8 +42,10 @@ def parse(text: str, name: str = "<text>") -> Module:
     if is_stablehlo(source.text):
         from thunkwright.text.stablehlo import parse_stablehlo  # large, and HLO does not need it
 
-        return parse_stablehlo(source)
-    return parse_hlo(source)
+        if "vhlo.func_v" in source.text and _VHLO.search(source.text):
+            source = Source(name, _translate("VHLO text", source.text, name))
+        return parse_stablehlo(source, entry and entry.removeprefix("@"))
+    return parse_hlo(source, entry and entry.removeprefix("%"))
 
 
 def is_stablehlo(text: str) -> bool:
@@ -84,13 +92,15 @@ def _check_size(size: int, name: str) -> None:
         raise LimitError(f"{name} has {size} characters, over the limit of {limits.TEXT_SIZE}", remedy=remedy)
 
 
-def _translate(kind: str, data: bytes, name: str) -> str:
+def _translate(kind: str, data: bytes | str, name: str) -> str:
     try:
         from thunkwright.text import binary  # it imports JAX, which is optional
     except ImportError:
         remedy = "pip install 'thunkwright[jax]'"
         raise Error(f"{name} is {kind}, and reading that needs JAX", cause="dependency", remedy=remedy) from None
     try:
+        if isinstance(data, str):
+            return binary.unversioned_text(data)
         return binary.stablehlo_text(data) if data.startswith(_BYTECODE_MAGIC) else binary.hlo_text(data)
     except Exception as error:  # jaxlib has no one class for its errors
         remedy = "check that the file is whole, and that JAX is as new as what wrote it"

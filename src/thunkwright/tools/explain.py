@@ -8,12 +8,12 @@ from typing import Any
 from thunkwright import __version__, compiler
 from thunkwright.compiler.profiling import call_on_every_device, profile_calls
 from thunkwright.errors import UnsupportedError
+from thunkwright.files import replacing
 from thunkwright.ir import Module
 from thunkwright.options import Options
 from thunkwright.report.page import Page
 from thunkwright.runtime.executable import Executable
 from thunkwright.target import find_target, runs_here
-from thunkwright.tools.values import replacing
 
 __all__ = ["explain"]
 
@@ -31,7 +31,7 @@ def explain(
     Every device is given the same `arguments`. `options` are those of `thunkwright.compile`.
     """
     call = None if arguments is None else functools.partial(call_on_every_device, tuple(arguments))
-    with replacing(os.fspath(path), keep="") as file:
+    with replacing(os.fspath(path)) as file:
         file.write(page_of(program, call, seconds, options).encode())
 
 

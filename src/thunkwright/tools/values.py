@@ -1,42 +1,27 @@
-"""The arguments and results of a program: making, reading, showing, comparing and saving them."""
+"""The arguments and results of a program: making, showing, comparing and saving them."""
 
-import contextlib
-import itertools
-import os
-import shutil
-import zipfile
-import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
-from thunkwright.errors import ArgumentError, Error
+from thunkwright.errors import Error
 from thunkwright.ir import Module, Shape, dtypes
-from thunkwright.runtime.arguments import Array, dims_of, is_numpy_type, nest, storable
+from thunkwright.runtime.arguments import Array, dims_of, nest, storable
+from thunkwright.tools.inputs import read_inputs
 
 _TOLERANCES = {dtypes.F64: 1e-9, dtypes.F32: 1e-3}  # narrower floats get four of their own steps
-_drafts = itertools.count()
 
 
 def arguments(module: Module, paths: Sequence[str], seed: int) -> list[Any]:
     """One argument for each parameter: from the files, or random if there are none."""
     parameters = module.entry.parameters
-    shapes = [leaf for parameter in parameters for _, leaf in parameter.shape.leaves()]
     if paths:
-        stored = [item for path in paths for item in _read(path)]
-        if len(stored) != len(shapes):
-            raise ArgumentError(
-                f"the program takes {len(shapes)} arrays, but the --input files hold {len(stored)}",
-                remedy=f"give {', '.join(f'{p.name}: {p.shape}' for p in parameters[:20]) or 'no --input'}",
-            )
-        stored = _in_order(stored, [parameter.name for parameter in parameters])
-        arrays = (_retyped(array, shape) for (_, array), shape in zip(stored, shapes, strict=True))
+        arrays = iter(read_inputs(module, paths))
     else:
         generator = np.random.default_rng(seed)
-        arrays = (_random(generator, shape) for shape in shapes)
+        arrays = (_random(generator, leaf) for parameter in parameters for _, leaf in parameter.shape.leaves())
     return [nest(parameter.shape, arrays) for parameter in parameters]
 
 
@@ -53,34 +38,6 @@ def _random(generator: np.random.Generator, shape: Shape) -> Array:
     scale, wide = (1.0 if dtype.bits <= 8 else 0.1), (np.float64 if dtype.real is dtypes.F64 else np.float32)
     parts = (1 - generator.random((1 + dtype.is_complex, shape.size), wide)) * scale
     return np.asarray(parts[0] + 1j * parts[1] if dtype.is_complex else parts[0]).astype(dtype.numpy).reshape(dims)
-
-
-def _read(path: str) -> list[tuple[str, Array]]:
-    try:
-        with open(path, "rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return [("", loaded)] if isinstance(loaded, np.ndarray) else [(k, np.asarray(v)) for k, v in loaded.items()]
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}", cause="file") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        remedy = "write it with numpy.save or numpy.savez"
-        raise Error(f"{path} is not a whole .npy or .npz file of numbers", cause="file", remedy=remedy) from None
-
-
-def _in_order(stored: list[tuple[str, Array]], names: list[str]) -> list[tuple[str, Array]]:
-    """An array that has a parameter's name goes to that parameter, and the others fill the gaps in order."""
-    named = {key: array for key, array in stored if key in names}
-    if len(stored) != len(names) or len(named) != sum(key in named for key, _ in stored):
-        return stored
-    others = (item for item in stored if item[0] not in named)
-    return [(name, named[name]) if name in named else next(others) for name in names]
-
-
-def _retyped(array: Array, shape: Shape) -> Array:
-    """NumPy's files hold the types of `ml_dtypes` as raw bytes."""
-    expected = shape.dtype.numpy
-    is_raw = array.dtype.kind == "V" and array.dtype.itemsize == expected.itemsize and not is_numpy_type(expected)
-    return array.view(expected) if is_raw else array
 
 
 def flatten(value: Any) -> list[Array]:
@@ -128,27 +85,3 @@ def _agrees(got: Array, wanted: Array, tolerance: float | None) -> Array:
 
 def save(file: IO[bytes], results: Sequence[Array]) -> None:
     np.savez(file, *map(storable, results))
-
-
-@contextlib.contextmanager
-def replacing(path: str, keep: str = "") -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only if the block ends well. `keep` is a file that it may not replace."""
-    target = Path(os.path.realpath(path))
-    exists = os.path.exists(target)
-    if exists and (not target.is_file() or not os.access(target, os.W_OK)):
-        raise Error(f"cannot write {path}: it is not a file that may be written", cause="file")
-    if exists and os.path.exists(keep) and target.samefile(keep):
-        raise Error(f"writing {path} would overwrite the program", cause="file", remedy="name another file")
-    draft = target.with_name(f".thunkwright-{os.getpid()}-{next(_drafts)}.partial")
-    try:
-        draft.touch()
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}", cause="file") from None
-    try:
-        with draft.open("wb") as file:
-            yield file
-        if exists:
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

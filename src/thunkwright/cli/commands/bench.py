@@ -13,6 +13,7 @@ from thunkwright.cli import devices, timing
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.errors import UnsupportedError
+from thunkwright.files import replacing
 from thunkwright.tools import values
 
 
@@ -41,7 +42,7 @@ def bench(job: Job, against: str | None, seconds: float, profile: str | None, in
     own = given[rank or 0]
     ours = timing.Contender("thunkwright", compile_time, caller(executable), executable.temp_bytes)
     contenders = [ours, xla(job.text, job.module, values.flatten(tuple(own)))] if xla else [ours]
-    with values.replacing(profile, keep=job.file) if profile and not rank else contextlib.nullcontext() as saved:
+    with replacing(profile, job.files_read(inputs)) if profile and not rank else contextlib.nullcontext() as saved:
         table = timing.race(contenders, seconds, in_step=rank is not None)
         if profile:
             from thunkwright.compiler.latencies import record_profile  # only this flag pays for the import

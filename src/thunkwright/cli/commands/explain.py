@@ -10,7 +10,7 @@ import thunkwright as tw
 from thunkwright.cli import devices
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
-from thunkwright.tools import values
+from thunkwright.files import replacing
 
 
 @command("explain")
@@ -42,6 +42,6 @@ def explain(job: Job, output: str | None, no_run: bool, seconds: float, inputs: 
         return devices.run(executable, arguments(executable))
 
     page = page_of(job.module, None if no_run else call, seconds, job.options)
-    with values.replacing(path, keep=job.file) as file:
+    with replacing(path, job.files_read(inputs)) as file:
         file.write(page.encode())
     click.echo(f"wrote {path}")

@@ -6,6 +6,7 @@ import click
 
 from thunkwright.cli.group import command
 from thunkwright.cli.job import Job
+from thunkwright.files import require_no_input
 
 
 @command("export")
@@ -18,6 +19,7 @@ def export(job: Job, output: str, cpu: str | None) -> None:
     """
     from thunkwright.tools.export import export  # only this command pays for the import
 
+    require_no_input(output, job.files_read())
     library, header = export(job.module, output, **job.options | ({"cpu": cpu} if cpu else {}))
     click.echo(f"wrote {library} and {header}")
     if library.suffix == ".o" and not output.endswith(".o"):

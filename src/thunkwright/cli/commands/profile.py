@@ -8,7 +8,7 @@ from thunkwright.cli import devices
 from thunkwright.cli.group import command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.compiler.profiling import Measurement
-from thunkwright.tools import values
+from thunkwright.files import replacing
 
 
 @command("profile")
@@ -25,7 +25,7 @@ def profile(job: Job, trace: str | None, seconds: float, rows: int, inputs: list
         executable = devices.serve_host(job.compile(), job.module, seed, quiet=True)
     arguments, rank = devices.arguments(executable, job.module, inputs, seed), devices.own_rank(executable)
     trace = trace and devices.output_path(executable, trace)
-    with values.replacing(trace, keep=job.file) if trace else contextlib.nullcontext() as saved:
+    with replacing(trace, job.files_read(inputs)) if trace else contextlib.nullcontext() as saved:
         found = measurement.repeat(lambda: devices.run(executable, arguments), in_step=rank is not None)
         if saved:
             saved.write(trace_text([found]).encode())

@@ -11,7 +11,7 @@ import click
 
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
-from thunkwright.errors import Error
+from thunkwright.files import require_no_input
 from thunkwright.tools import values
 
 _MOST_LINES_SHOWN = 60
@@ -39,8 +39,7 @@ def reduce(job: Job, output: str, inputs: list[str], seed: int, **check: Any) ->
 
     saved = Path(os.path.splitext(output)[0] + ".npz")
     for written in Path(output), saved:
-        if written.exists() and any(os.path.exists(read) and written.samefile(read) for read in (job.file, *inputs)):
-            raise Error(f"writing {written} would overwrite an input", cause="file", remedy="name another file")
+        require_no_input(written, job.files_read(inputs))
     arguments, progress = values.arguments(job.module, inputs, seed), functools.partial(click.echo, err=True)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a check does not outlive us
     try:

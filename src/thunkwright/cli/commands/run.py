@@ -7,6 +7,7 @@ import click
 from thunkwright.cli import devices
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
+from thunkwright.files import replacing
 from thunkwright.tools import values
 
 
@@ -22,7 +23,7 @@ def run(job: Job, inputs: list[str], seed: int, output: str | None, check: bool,
     job.options |= {"devices": count} if count else {}
     executable = devices.serve_host(job.compile(), job.module, seed)
     output = output and devices.output_path(executable, output)
-    with values.replacing(output, keep=job.file) if output else contextlib.nullcontext() as saved:
+    with replacing(output, job.files_read(inputs)) if output else contextlib.nullcontext() as saved:
         arguments = devices.arguments(executable, job.module, inputs, seed)
         # The interpreter goes first, since the program may overwrite donated arguments.
         expected = check and devices.run(devices.serve_host(job.oracle(), job.module, seed, quiet=True), arguments)

@@ -6,14 +6,25 @@ IR from that tree, by one rule per op.
 
 from thunkwright.errors import Source
 from thunkwright.ir import Module
-from thunkwright.text.stablehlo import chlo, collectives, contractions, custom_calls, dynamic, plain, regions
+from thunkwright.text.stablehlo import (
+    arith,
+    chlo,
+    collectives,
+    contractions,
+    custom_calls,
+    dynamic,
+    plain,
+    regions,
+    sizes,
+)
 from thunkwright.text.stablehlo.lowering import RULES, lower_program
 from thunkwright.text.stablehlo.parser import Parser
 
 __all__ = ["parse_stablehlo"]
 
-_RULE_MODULES = (chlo, collectives, contractions, custom_calls, dynamic, plain, regions)  # importing them fills RULES
+# Importing them fills RULES.
+_RULE_MODULES = (arith, chlo, collectives, contractions, custom_calls, dynamic, plain, regions, sizes)
 
 
-def parse_stablehlo(source: Source) -> Module:
-    return lower_program(Parser(source, RULES).program())
+def parse_stablehlo(source: Source, entry: str | None = None) -> Module:
+    return lower_program(Parser(source, RULES).program(), entry)

@@ -24,6 +24,7 @@ for _dtype in dtypes.BY_NAME.values():
             _ELEMENT_TYPES[f"{_prefix}{_dtype.bits}"] = _dtype
 
 _PLAIN_TENSOR = token(r"(tensor<\w+(?:<f\d\d>)?>)")
+_EXTENT_TENSOR = token(r"tensor<\?xindex>")
 _DIMENSION = token(r"(\d{1,20}|\?|\*)\s*x")
 _ELEMENT_TYPE = token(r"complex\s*<\s*\w+\s*>|!?[\w.]+")
 _REAL = r"-?\d{1,400}\.\d*(?:[eE][-+]?\d+)?"
@@ -45,6 +46,24 @@ _STRUCTS = (
     "type_extensions", "axis_ref", "replica_group_mesh_axes",
 )  # fmt: skip
 _NO_ORIGIN = Origin()
+
+# A vector of sizes whose type does not say how many. The op that makes it does.
+ANY_SHAPE = Shape(dtypes.S64, (0,), dynamic=(0,))
+_OTHER_TYPES = {name: Shape(dtype) for name, dtype in _ELEMENT_TYPES.items()} | {
+    "!stablehlo.token": Shape(dtypes.TOKEN),
+    "!mhlo.token": Shape(dtypes.TOKEN),
+    "!shape.shape": ANY_SHAPE,
+    "!shape.size": Shape(dtypes.S64),
+    "!shape.witness": Shape(dtypes.PRED),
+}
+
+
+def unbounded(location: Location) -> UnsupportedError:
+    return UnsupportedError(
+        "a dynamic dimension with no bound is not supported",
+        location=location,
+        remedy="export the program with static shapes, or refine them with stablehlo-opt",
+    )
 
 
 class AttributeParser(Scanner):
@@ -79,6 +98,8 @@ class AttributeParser(Scanner):
         if plain and (shape := self._shapes.get(plain[1])):
             return shape
         self.position = start
+        if self.match(_EXTENT_TENSOR):
+            return ANY_SHAPE
         if self.accept("tensor"):
             shape = self._tensor_type(start)
             if plain:
@@ -87,12 +108,12 @@ class AttributeParser(Scanner):
         if self.accept("tuple"):
             return Shape.tuple_of(self.items("<", self.type))
         name = self.need(_ELEMENT_TYPE, "a type")[0].split()[0]
-        if name in ("!stablehlo.token", "!mhlo.token"):
-            return Shape(dtypes.TOKEN)
+        if name in _OTHER_TYPES:
+            return _OTHER_TYPES[name]
         if name in self._shapes:
             return self._shapes[name]
         self.position = start
-        raise self.expected("a tensor, tuple or token type")
+        raise self.expected("a tensor, tuple, token or scalar type")
 
     def types(self) -> list[Shape]:
         """A list of types, with or without parentheses."""
@@ -124,11 +145,7 @@ class AttributeParser(Scanner):
             raise ParseError("this type needs one bound per dimension", location=self.since(start))
         dims = tuple(int(size) if size.isdigit() else bound for size, bound in zip(sizes, bounds, strict=True))
         if not all(type(size) is int and size >= 0 for size in dims):
-            raise UnsupportedError(
-                "a dynamic dimension with no bound is not supported",
-                location=self.since(start),
-                remedy="export the program with static shapes, or refine them with stablehlo-opt",
-            )
+            raise unbounded(self.since(start))
         if len(dims) > limits.RANK:
             raise LimitError(f"rank {len(dims)} is over the limit of {limits.RANK}", location=self.since(start))
         if math.prod(filter(None, dims)) > limits.ELEMENTS:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from thunkwright import provenance
 from thunkwright.errors import Error, LimitError, ParseError, ShapeError, UnsupportedError
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
+from thunkwright.ir.nesting import make_room
 from thunkwright.ir.ops.base import one_or_tuple
-from thunkwright.text import limits
+from thunkwright.text import entries, limits
 from thunkwright.text.stablehlo.tree import Attributes, Function, Operation, Origin, Program, Region, Symbol, Value
 
 _NEEDS_ESCAPE = re.compile(r"[^ !#-\[\]-~]")
@@ -218,9 +219,10 @@ class Lowering:
     def check_depth(self, computation: Computation) -> None:
         callees = (callee for instr in computation.callers for callee in instr.op.called)
         depth = self._depths[computation] = 1 + max((self._depths.get(callee, 1) for callee in callees), default=0)
-        if depth > limits.NESTING:
+        if depth > limits.CALL_DEPTH:
             location = computation.callers[0].location
-            raise LimitError(f"calls nest deeper than the limit of {limits.NESTING}", location=location)
+            raise LimitError(f"calls nest deeper than the limit of {limits.CALL_DEPTH}", location=location)
+        make_room(depth)
 
     def function(self, function: Function) -> None:
         body = Body(self, function.name)
@@ -236,8 +238,8 @@ class Lowering:
         self.functions[function.name] = body.finish(body.run(function.body))
 
 
-def lower_program(program: Program) -> Module:
-    entry, lowering = _entry(program), Lowering(program)
+def lower_program(program: Program, entry_name: str | None) -> Module:
+    entry, lowering = _entry(program, entry_name), Lowering(program)
     try:
         for function in _callees_first(program, entry):
             lowering.function(function)
@@ -257,16 +259,20 @@ def lower_program(program: Program) -> Module:
     return module
 
 
-def _entry(program: Program) -> Function:
+def _entry(program: Program, name: str | None) -> Function:
     functions = program.functions
+    if not functions:
+        raise ParseError("the text has no function", location=program.start)
+    if name is not None:
+        return entries.named(name, functions, "function")
     public = [f for f in functions.values() if f.attributes.get("sym_visibility", "public") == "public"]
     called = {symbol.name for function in functions.values() for symbol in function.references}
     uncalled = [f for f in functions.values() if f.name not in called]
     for candidates in ([functions["main"]] if "main" in functions else [], public, uncalled):
         if len(candidates) == 1:
             return candidates[0]
-    problem = f"none of the {len(functions)} functions is the entry" if functions else "the text has no function"
-    raise ParseError(problem, location=program.start, remedy="name the function to run @main")
+    problem = f"none of the {len(functions)} functions is the entry: {entries.listed(functions)}"
+    raise ParseError(problem, location=program.start, remedy=entries.HOW_TO_CHOOSE)
 
 
 def _callees_first(program: Program, entry: Function) -> list[Function]:

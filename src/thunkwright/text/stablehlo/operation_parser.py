@@ -4,9 +4,11 @@ import difflib
 import re
 from collections.abc import Collection, Sequence
 
-from thunkwright.errors import Location, ParseError, ShapeError, Source, UnsupportedError
+from thunkwright.errors import LimitError, Location, ParseError, ShapeError, Source, UnsupportedError
 from thunkwright.ir import Shape
-from thunkwright.text.stablehlo.attribute_parser import AttributeParser
+from thunkwright.ir.nesting import make_room
+from thunkwright.text import limits
+from thunkwright.text.stablehlo.attribute_parser import ANY_SHAPE, AttributeParser, unbounded
 from thunkwright.text.stablehlo.dense import Dense
 from thunkwright.text.stablehlo.scanner import NAME, token
 from thunkwright.text.stablehlo.tree import Attributes, Operation, Region, Signature, Value
@@ -27,8 +29,9 @@ _EMPTY_LIST = token(r"\(\s*\)")
 _FORMAT = re.compile(r"e(\d{1,9})m(\d{1,9})")
 
 _DIALECTS = ("stablehlo", "mhlo", "chlo", "func")
+SIZE_DIALECTS = ("arith.", "shape.", "tensor.")
 _OTHER_SPELLINGS = {"return": "return", "call": "call", "sdy.return": "return", "sdy.constant": "constant",
-                    "arith.constant": "constant"}  # fmt: skip
+                    "shape.assuming_yield": "return"}  # fmt: skip
 
 # The pretty form's keywords, by op, where they differ from the generic form's attribute names.
 _WINDOW = {"stride": "window_strides", "pad": "padding", "lhs_dilate": "lhs_dilation", "rhs_dilate": "rhs_dilation",
@@ -76,7 +79,11 @@ class OperationParser(AttributeParser):
 
     def _region(self, arguments: list[Value] | None = None) -> Region:
         region, outer_names = Region(self.here()), len(self._values)
-        self.descend("{")
+        if len(self._open) >= limits.CALL_DEPTH:
+            raise LimitError(f"regions nest deeper than the limit of {limits.CALL_DEPTH}", location=self.here())
+        make_room(len(self._open) + 1)
+        self.expect("{")
+        outer_brackets, self.open_brackets = self.open_brackets, 0  # regions have a limit of their own
         if self.match(BLOCK):
             if self.at("("):
                 arguments = self.items("(", self._argument)
@@ -84,12 +91,14 @@ class OperationParser(AttributeParser):
         self._open.append(region)
         region.arguments = arguments or []
         for value in region.arguments:
+            if any(leaf is ANY_SHAPE for _, leaf in value.shape.leaves()):
+                raise unbounded(region.location)
             self._define(value.name, [value], region.location)
         while (operation := self._operation()).kind != "return":
             region.operations.append(operation)
         region.returned = operation.operands
         self.expect("}")
-        self.ascend()
+        self.open_brackets = outer_brackets
         self._open.pop()
         while len(self._values) > outer_names:
             self._values.popitem()
@@ -157,7 +166,7 @@ class OperationParser(AttributeParser):
         name, count = found[1] or found[2], sum(int(result[2] or 1) for result in names)
         location = Location(self.source, found.start(), len(name) + (0 if found[1] else 2))
         op = Operation(name, self._kinds.get(name) or self._kind(name, location), location, Attributes())
-        inputs, shapes = self._pretty(op, count) if found[1] else self._generic(op)
+        inputs, shapes = self._signature(op, bool(found[1]), count)
         op.origin = self.origin()
         if names and count != len(shapes):
             raise ParseError(f"{name} has {len(shapes)} result types for {count} names", location=location)
@@ -170,12 +179,16 @@ class OperationParser(AttributeParser):
             first = last
         return op
 
+    def _signature(self, op: Operation, is_pretty: bool, count: int) -> Signature:
+        """Read into `op` all that follows its name, up to its location."""
+        return self._pretty(op, count) if is_pretty else self._generic(op)
+
     def _kind(self, name: str, location: Location) -> str:
         dialect, _, short = name.partition(".")
-        kind = short if dialect in _DIALECTS else name if dialect == "sdy" else ""
+        kind = short if dialect in _DIALECTS else name if name.startswith(("sdy.", *SIZE_DIALECTS)) else ""
         kind = _OTHER_SPELLINGS.get(name, kind)
         if kind != "return" and kind not in self._known:
-            close = difflib.get_close_matches(short or name, list(self._known), 1, 0.75)
+            close = difflib.get_close_matches(kind or name, list(self._known), 1, 0.75)
             remedy = f"did you mean {close[0]}?" if close and kind else "convert the program to StableHLO ops first"
             raise UnsupportedError(f"op {name} is not supported", location=location, remedy=remedy)
         self._kinds[name] = kind

@@ -2,8 +2,9 @@
 
 from thunkwright.errors import Error, LimitError, Location, ParseError, ShapeError
 from thunkwright.ir import Shape
-from thunkwright.text.stablehlo.operation_parser import BLOCK, OP_NAME, OperationParser
+from thunkwright.text.stablehlo.operation_parser import BLOCK, OP_NAME
 from thunkwright.text.stablehlo.scanner import NAME, STRING, token
+from thunkwright.text.stablehlo.size_parser import SizeParser
 from thunkwright.text.stablehlo.tree import Attributes, Function, Program, Region, Signature, Value
 
 _VISIBILITY = token(r"(public|private|nested)\b")
@@ -11,7 +12,7 @@ _RESOURCE = token(rf"({NAME}|{STRING})\s*:\s*({STRING})?|[{{}},]|true|false")
 _EMPTY_REGION = token(r"\{\s*\}")
 
 
-class Parser(OperationParser):
+class Parser(SizeParser):
     def program(self) -> Program:
         try:
             while not self.at_end:

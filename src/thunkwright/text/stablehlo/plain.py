@@ -45,7 +45,8 @@ def _direct(
     rule(kind, operands=operands, results=results, only_arrays=only_arrays)(lambda s: s.emit(make(s.attributes)))
 
 
-def _fixed(kind: str, op: ops.Op, only_arrays: bool = True) -> None:
+def same_op(kind: str, op: ops.Op, only_arrays: bool = True) -> None:
+    """Declare that `kind` is the HLO op `op`, on the same operands."""
     _direct(kind, op.arity, lambda _: op, only_arrays=only_arrays)
 
 
@@ -67,14 +68,14 @@ def _top_k(a: Attributes) -> ops.Op:
 
 
 for _kind, _class in _ELEMENTWISE.items():
-    _fixed(_kind, _class())
-_fixed("reshape", ops.Reshape())
-_fixed("dynamic_update_slice", ops.DynamicUpdateSlice())
-_fixed("tuple", ops.Tuple(), only_arrays=False)
-_fixed("copy", ops.Copy(), only_arrays=False)
-_fixed("after_all", ops.AfterAll(), only_arrays=False)
-_fixed("create_token", ops.AfterAll(), only_arrays=False)
-_fixed("add_dependency", ops.AddDependency(), only_arrays=False)
+    same_op(_kind, _class())
+same_op("reshape", ops.Reshape())
+same_op("dynamic_update_slice", ops.DynamicUpdateSlice())
+same_op("tuple", ops.Tuple(), only_arrays=False)
+same_op("copy", ops.Copy(), only_arrays=False)
+same_op("after_all", ops.AfterAll(), only_arrays=False)
+same_op("create_token", ops.AfterAll(), only_arrays=False)
+same_op("add_dependency", ops.AddDependency(), only_arrays=False)
 _direct("get_tuple_element", 1, lambda a: ops.GetTupleElement(a.typed("index", int)), only_arrays=False)
 _direct("iota", 0, lambda a: ops.Iota(a.typed("iota_dimension", int)))
 _direct("transpose", 1, lambda a: ops.Transpose(a.integers("permutation")))

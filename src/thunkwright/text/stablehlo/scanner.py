@@ -48,7 +48,7 @@ class Scanner:
         self.source = source
         self.text = source.text
         self.position = 0
-        self._depth = 0
+        self.open_brackets = 0
         self.match(_SPACE)
 
     @property
@@ -109,13 +109,13 @@ class Scanner:
 
     def descend(self, opener: str) -> None:
         """Take an opening bracket whose contents are read by recursion."""
-        self._depth += 1
-        if self._depth > limits.NESTING:
+        self.open_brackets += 1
+        if self.open_brackets > limits.NESTING:
             raise LimitError(f"brackets nest deeper than the limit of {limits.NESTING}", location=self.here())
         self.expect(opener)
 
     def ascend(self) -> None:
-        self._depth -= 1
+        self.open_brackets -= 1
 
     def skip_brackets(self) -> None:
         """Pass over a bracket and all that it holds."""

@@ -15,12 +15,12 @@ from thunkwright.compiler import stages
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request
 from thunkwright.errors import Error, OptionError
+from thunkwright.files import replacing_together, termination_deferred
 from thunkwright.ir import Module
 from thunkwright.options import Options
 from thunkwright.target import Target, find_target
 from thunkwright.tools.export import header, refusals
 from thunkwright.tools.export.library import build_object
-from thunkwright.tools.values import replacing
 
 __all__ = ["export"]
 
@@ -50,7 +50,7 @@ def export(program: Module | str, path: str | os.PathLike[str], **options: Any) 
     module = Request(program, chosen).verified_module()
     refusals.check_module(module, chosen)
     interface = header.Interface.of(module)
-    with replacing(str(header_path)) as header_file, replacing(str(library)) as library_file, Progress() as progress:
+    with replacing_together([str(header_path), str(library)]) as (header_file, library_file), Progress() as progress:
         lowered = stages.lower(module, chosen, target, progress)
         progress.show("generating machine code")
         code, scratch_bytes = build_object(module, lowered, target, chosen, f"{prefix}_run")
@@ -79,7 +79,7 @@ def _linker(target: Target) -> list[str]:
 
 
 def _link(linker: list[str], code: bytes, name: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="thunkwright-") as folder:
+    with termination_deferred(), tempfile.TemporaryDirectory(prefix="thunkwright-") as folder:
         source, linked = Path(folder, "program.o"), Path(folder, "program.so")
         source.write_bytes(code)
         command = [*linker, str(source), "-o", str(linked), *_LINK_FLAGS, "-Xlinker", f"-soname={name}"]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from thunkwright.errors import Error
+from thunkwright.files import replacing_together
 from thunkwright.tools import values
 from thunkwright.tools.reduce.case import Case
 
@@ -27,6 +28,6 @@ class Output:
 
     def write(self, case: Case, notes: str) -> None:
         lines = [*notes.splitlines(), *[f"donate={','.join(map(str, case.donate))}"] * bool(case.donate)]
-        with values.replacing(str(self._arguments)) as arguments, values.replacing(str(self._module)) as module:
+        with replacing_together([str(self._arguments), str(self._module)]) as (arguments, module):
             module.write("".join([f"{_MARK}\n", *(f"// {line}\n" for line in lines), case.text]).encode())
             values.save(arguments, values.flatten(tuple(case.arguments)))
