@@ -273,3 +273,13 @@ def test_the_untyped_api():
     assert list(map(int, jax.ffi.ffi_call(_untyped(read_config, 5), [INTEGER] * 2, **form)())) == [12, 34]
     with pytest.raises(jax.errors.JaxRuntimeError, match="failed: a message that is not so short"):
         jax.ffi.ffi_call(_untyped(refuse, 3), INTEGER, custom_call_api_version=2)().block_until_ready()
+
+
+@on_plugin
+def test_a_sparse_product_is_ours_although_jaxlib_has_a_handler():
+    from jax.experimental import sparse
+
+    matrix = sparse.BCSR((np.float32([2, 3]), np.int32([1, 0]), np.int32([0, 1, 2])), shape=(2, 2))
+    product = jax.jit(lambda m, x: m @ x)
+    np.testing.assert_array_equal(product(matrix, CUBE[:, 0]), [[0, 2], [3, 0]] @ CUBE[:, 0])
+    assert "sparse_product" in str(tw.compile(product.lower(matrix, CUBE[:, 0]).as_text()).thunks)

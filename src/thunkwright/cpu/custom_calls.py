@@ -11,7 +11,9 @@ from thunkwright.codegen.kernel import Frame, Implementation, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS
 from thunkwright.cpu.lapack import kernels, tiny
+from thunkwright.cpu.library.sparse import implement_sparse_product
 from thunkwright.custom_calls import ForeignCall, NativeCall, Plan, registry, resolve
+from thunkwright.custom_calls.sparse import SparseProduct
 from thunkwright.ir import Builder, Instr, Shape, ops
 from thunkwright.ir.dtypes import U8
 from thunkwright.ir.groups import DeviceGrid
@@ -61,6 +63,8 @@ def implement(
     if isinstance(call, Plan):
         assert call.transposed
         return kernels.implement(call, target)
+    if isinstance(call, SparseProduct):
+        return implement_sparse_product(call, target)
     if isinstance(call, NativeCall):
         return Implementation([Kernel("custom_call", lambda frame: _call_native(frame, call))])
     if isinstance(call, ForeignCall):

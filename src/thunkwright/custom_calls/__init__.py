@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thunkwright.custom_calls import foreign, lapack, registry
+from thunkwright.custom_calls import foreign, lapack, registry, sparse
 from thunkwright.custom_calls.foreign import ForeignCall
 from thunkwright.custom_calls.lapack import Plan
 from thunkwright.custom_calls.registry import NativeCall, PythonCall, register_custom_call
+from thunkwright.custom_calls.sparse import SparseProduct
 from thunkwright.errors import Error, UnsupportedError
 from thunkwright.ir import Instr, Shape, ops
 
@@ -24,9 +25,9 @@ __all__ = [
     "resolve",
 ]
 
-Call = PythonCall | NativeCall | Plan | ForeignCall
+Call = PythonCall | NativeCall | Plan | SparseProduct | ForeignCall
 
-_BUILT_IN = ("lapack_",)  # how their names start. jaxlib has handlers for them, which we never call
+_BUILT_IN = ("lapack_", sparse.TARGET)  # how their names start. jaxlib has handlers for them, which we never call
 
 
 def resolve(instr: Instr) -> Call:
@@ -34,8 +35,9 @@ def resolve(instr: Instr) -> Call:
     assert isinstance(instr.op, ops.CustomCall)
     target = instr.op.custom_call_target
     try:
-        if call := registry.bind(target, instr) or lapack.plan(target, instr) or foreign_call(instr):
-            return call
+        call = registry.bind(target, instr) or lapack.plan(target, instr) or sparse.bind(target, instr)
+        if found := call or foreign_call(instr):
+            return found
     except Error as error:
         error.location = error.location or instr.location
         raise
