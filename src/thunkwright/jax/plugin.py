@@ -10,8 +10,8 @@ from thunkwright.errors import OptionError
 from thunkwright.jax import callbacks, ffi, internals, outlines, programs
 
 _MOST_DEVICES = 1024
-# The CPU's rules for these call functions of jaxlib's, which could not be fused, or refuse algorithms that we can run.
-_LOWERED_TO_PLAIN_OPS = (jax.lax.lgamma_p, jax.lax.digamma_p, jax.lax.dot_general_p)
+# The CPU's rules for these refuse algorithms that we can run.
+_LOWERED_TO_PLAIN_OPS = (jax.lax.dot_general_p,)
 
 
 def register() -> None:
