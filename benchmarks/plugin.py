@@ -11,12 +11,13 @@ import tempfile
 import time
 from pathlib import Path
 
-os.environ.setdefault("JAX_PLATFORMS", "thunkwright,cpu")
+os.environ.setdefault("JAX_PLATFORMS", "thunkwright")
 os.environ.setdefault("THUNKWRIGHT_CACHE", "off")
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxlib import xla_client
 
 UNARY = """
 abs negative sign floor ceil rint trunc square sqrt cbrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan
@@ -69,6 +70,7 @@ def eager() -> None:
 
 def calls() -> None:
     one, many = jax.jit(lambda x: x + 1), jax.jit(lambda xs: [x + 1 for x in xs])
+    devices = jax.devices()[0], xla_client.make_cpu_client().devices()[0]
     on_host = np.ones(8, np.float32)
     actions = {
         "`f(x)`": lambda x: one(x),
@@ -79,8 +81,8 @@ def calls() -> None:
         "50 arguments and results": lambda x: many([x] * 50),
     }
 
-    def microseconds(action, platform: str) -> float:
-        with jax.default_device(jax.devices(platform)[0]):
+    def microseconds(action, device) -> float:
+        with jax.default_device(device):
             x, start = jax.device_put(on_host), time.perf_counter()
             for _ in range(200):
                 action(x)
@@ -88,7 +90,7 @@ def calls() -> None:
 
     print("| Call | Ours (µs) | JAX's CPU backend (µs) | Ours / CPU |\n|---|--:|--:|--:|")
     for name, action in actions.items():
-        rounds = [[microseconds(action, platform) for platform in ("thunkwright", "cpu")] for _ in range(25)]
+        rounds = [[microseconds(action, device) for device in devices] for _ in range(25)]
         ours, xla = np.min(rounds, axis=0)
         print(f"| {name} | {ours:.1f} | {xla:.1f} | {ours / xla:.2f} |")
 

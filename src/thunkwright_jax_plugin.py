@@ -3,12 +3,15 @@
 import sys
 from typing import NoReturn
 
-_PLATFORM = "thunkwright"
+_NAME = "thunkwright"
 
 
 def initialize() -> None:
-    if _PLATFORM not in (sys.modules["jax"].config.jax_platforms or "").split(","):
+    config = sys.modules["jax"].config
+    platforms = [name.strip() for name in (config.jax_platforms or "").split(",")]
+    if _NAME not in platforms:
         return
+    config.update("jax_platforms", ",".join(dict.fromkeys("cpu" if name == _NAME else name for name in platforms)))
     try:
         from thunkwright.jax import plugin
 
@@ -18,10 +21,10 @@ def initialize() -> None:
 
 
 def _refuse(error: Exception) -> None:
-    """JAX would only log the error, and then say that it knows no such backend."""
+    """JAX would only log the error, and go on with XLA."""
     from jax.extend.backend import register_backend_factory
 
     def fail() -> NoReturn:
         raise error
 
-    register_backend_factory(_PLATFORM, fail, fail_quietly=False)
+    register_backend_factory("cpu", fail, fail_quietly=False)

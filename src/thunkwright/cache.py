@@ -11,7 +11,8 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ _PLAIN_FIELDS = ("symbols", "kinds", "sizes", "parameters", "results", "paramete
 
 Blob = bytes | memoryview
 
+_carried: ContextVar[dict[str, bytes] | None] = ContextVar("carried", default=None)
+
 
 def folder() -> Path | None:
     """None if the cache is off."""
@@ -58,39 +61,76 @@ def _checksum(key: str, parts: Iterable[Blob]) -> bytes:
     return digest.digest()
 
 
-def read(key: str) -> tuple[Any, list[memoryview]] | None:
-    """The header and the blobs of an entry, if it is there and sound."""
-    if (home := folder()) is None or not provenance.is_source_as_imported():
-        return None
+def is_on() -> bool:
+    return (folder() is not None or _carried.get() is not None) and provenance.is_source_as_imported()
+
+
+@contextlib.contextmanager
+def carrying(entries: dict[str, bytes]) -> Iterator[None]:
+    """Within this, entries are looked for here before the folder, and all that are read or written are put here."""
+    token = _carried.set(entries)
     try:
-        with open(home / (key + _SUFFIX), "rb") as file:
-            status = os.fstat(file.fileno())
-            if status.st_uid != os.geteuid() or status.st_mode & 0o022:  # it holds code, so only we may have written it
-                return None
-            magic, checksum, rest = file.read(len(_MAGIC)), file.read(32), memoryview(file.read())
-            with contextlib.suppress(OSError):
-                os.utime(file.fileno())  # trimming spares what was used last
-    except OSError:
-        return None
-    if magic != _MAGIC or checksum != _checksum(key, [rest]):
+        yield
+    finally:
+        _carried.reset(token)
+
+
+def pack(key: str, header: Any, blobs: Sequence[Blob]) -> list[Blob]:
+    text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
+    parts = [len(text).to_bytes(8, "little"), text, *blobs]
+    return [_MAGIC, _checksum(key, parts), *parts]
+
+
+def unpack(key: str, entry: bytes) -> tuple[Any, list[memoryview]] | None:
+    """The header and the blobs of an entry, if it is sound."""
+    checksum, rest = entry[len(_MAGIC) : len(_MAGIC) + 32], memoryview(entry)[len(_MAGIC) + 32 :]
+    if not entry.startswith(_MAGIC) or checksum != _checksum(key, [rest]):
         return None
     start = 8 + int.from_bytes(rest[:8], "little")
     header, sizes = json.loads(bytes(rest[8:start]))
     return header, [rest[a:b] for a, b in itertools.pairwise(itertools.accumulate(sizes, initial=start))]
 
 
+def read(key: str) -> tuple[Any, list[memoryview]] | None:
+    if not is_on():
+        return None
+    carried = _carried.get()
+    entry = (carried or {}).get(key) or _read_file(key)
+    if (found := unpack(key, entry)) and carried is not None:
+        carried[key] = entry
+    return found
+
+
+def _read_file(key: str) -> bytes:
+    if (home := folder()) is None:
+        return b""
+    try:
+        with open(home / (key + _SUFFIX), "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:  # it holds code, so only we may have written it
+                return b""
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())  # trimming spares what was used last
+            return file.read()
+    except OSError:
+        return b""
+
+
 def write(key: str, header: Any, blobs: Sequence[Blob]) -> None:
-    text = json.dumps([header, [len(blob) for blob in blobs]]).encode()
-    parts = [len(text).to_bytes(8, "little"), text, *blobs]
+    if not is_on():
+        return
+    parts = pack(key, header, blobs)
+    if (carried := _carried.get()) is not None:
+        carried[key] = b"".join(parts)
     size = sum(map(len, parts))
-    if (home := folder()) is None or size > LIMIT_BYTES // 4 or not provenance.is_source_as_imported():
+    if (home := folder()) is None or size > LIMIT_BYTES // 4:
         return
     with contextlib.suppress(OSError):
         home.mkdir(0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(_SUFFIX, key, home)
         try:
             with open(descriptor, "wb") as file:
-                file.writelines([_MAGIC, _checksum(key, parts), *parts])
+                file.writelines(parts)
             os.replace(temporary, home / (key + _SUFFIX))
         except BaseException:
             os.unlink(temporary)

@@ -1,6 +1,7 @@
 """The table of functions, called as a client in C would call it."""
 
 import ctypes
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ class Failure(Exception):
 class Client:
     def __init__(self):
         pointer_in = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
-        capsule = pjrt.plugin(2, self.make_program, [1, 2, 3])
+        capsule = pjrt.plugin(2, SimpleNamespace(compile=self.make_program), [1, 2, 3])
         self.table = words_at(pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"pjrt_c_api"))
         self.arena, self.convention = Arena(), ctypes.CFUNCTYPE
         self.handle = self.call("Client_Create", *[0] * 7)[-1]
@@ -36,7 +37,7 @@ class Client:
     def make_program(code, options):
         if code in FAILURES:
             raise FAILURES[code]
-        return pjrt.Program(tw.compile(code.decode(), donate=[0]), "double", [1], bytes, dict, donated=[0])
+        return pjrt.Program(tw.compile(code.decode(), donate=[0]), "double", [1], bytes, dict, bytes, donated=[0])
 
     def function(self, name):
         return self.convention(ctypes.c_int64, ctypes.c_int64)(self.table[5 + api.FUNCTIONS.index(name)])
@@ -63,7 +64,7 @@ class Client:
 
     def get(self, buffer, count=2):
         array = np.zeros(count, np.float32)
-        self.call("Buffer_ToHostBuffer", buffer, 0, array.ctypes.data, array.nbytes, 0)
+        self.call("Event_Await", self.call("Buffer_ToHostBuffer", buffer, 0, array.ctypes.data, array.nbytes, 0)[-1])
         return array.tolist()
 
     def execute(self, executable, *buffers, kept=()):
@@ -120,7 +121,7 @@ def test_bad_requests_are_refused(client):
     assert "element type" in failure_of(client.put, 1, type_code=200)[1]
     assert "too small" in failure_of(client.get, client.put(1, 2, 3))[1]
     assert "number of arguments" in failure_of(client.execute, double)[1]
-    assert "size of its parameter" in failure_of(client.execute, double, client.put(1, 2, 3))[1]
+    assert "size or layout of its parameter" in failure_of(client.execute, double, client.put(1, 2, 3))[1]
 
 
 @pytest.mark.parametrize("convention", [ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE], ids=["without the GIL", "with it"])

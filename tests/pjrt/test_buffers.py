@@ -1,11 +1,12 @@
 import gc
 import pickle
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.plugin import DEVICES, on_plugin
+from support.plugin import DEVICES, on_plugin, xla_device
 
 from thunkwright.ir import dtypes
 from thunkwright.pjrt import MEMORY_KINDS
@@ -51,6 +52,14 @@ def test_every_type_crosses_both_ways_and_through_a_program():
         np.testing.assert_array_equal(np.asarray(transposed).astype(complex), array.T.astype(complex))
 
 
+@on_plugin
+def test_one_bit_integers_are_stored_but_never_taken_for_bools():
+    x = jax.device_put(np.array([0, -1, -1]).astype(jnp.int1))
+    assert np.asarray(x).astype(int).tolist() == [0, -1, -1]
+    with pytest.raises((RuntimeError, ValueError), match="int1"):
+        x.astype(np.int32)
+
+
 @pytest.mark.parametrize("view", VIEWS)
 @on_plugin
 def test_any_strides_are_taken(view):
@@ -58,6 +67,20 @@ def test_any_strides_are_taken(view):
         with jax.enable_x64():
             array = VIEWS[view](CUBE.astype(dtype))
             np.testing.assert_array_equal(jax.device_put(array), array, strict=True)
+
+
+@on_plugin
+def test_random_views_are_copied_exactly():
+    chance = np.random.default_rng(0)
+    for _ in range(400):
+        dims = chance.choice([1, 2, 3, 4, 5, 16, 17, 37, 300], chance.integers(1, 5))
+        dtype = chance.choice(["u1", "u2", "u4", "u8", "c16"])
+        if dims.prod() < 200_000:
+            array = chance.integers(0, 255, dims).astype(dtype)
+            steps = [slice(None, None, chance.choice([1, 1, 1, 1, -1, 2])) for _ in dims]
+            view = array[tuple(steps)].transpose(chance.permutation(len(dims)))
+            with jax.enable_x64():
+                np.testing.assert_array_equal(jax.device_put(view), view, strict=True)
 
 
 @on_plugin
@@ -152,9 +175,9 @@ def test_a_deleted_array_is_refused(ending):
 
 @on_plugin
 def test_arrays_move_between_devices_and_programs_follow_them():
-    assert [(device.id, device.platform) for device in jax.devices()] == [(n, "thunkwright") for n in range(DEVICES)]
+    assert [(device.id, device.platform) for device in jax.devices()] == [(n, "cpu") for n in range(DEVICES)]
     x = ramp()
-    for device in [*jax.devices()[::-1], jax.devices("cpu")[0], jax.devices()[2]]:
+    for device in [*jax.devices()[::-1], xla_device(), jax.devices()[2]]:
         x = increment(jax.device_put(x, device))
         assert x.devices() == {device}
     assert_ramp(x, DEVICES + 2)
@@ -203,3 +226,17 @@ def test_what_dlpack_imports_is_computed_on_by_us():
         result = increment(jnp.from_dlpack(source))
         assert result.devices() == {jax.devices()[0]}
         assert_ramp(result, 1)
+
+
+@on_plugin
+def test_dlpack_imports_a_view_that_is_never_written_unless_a_copy_is_asked_for():
+    source = np.arange(8, dtype=np.float32)
+    alive = weakref.ref(source)
+    view, copy = jnp.from_dlpack(source, copy=False), jnp.from_dlpack(source, copy=True)
+    assert view.unsafe_buffer_pointer() == source.ctypes.data != copy.unsafe_buffer_pointer()
+    assert_ramp(increment_in_place(view), 1), assert_ramp(source), assert_ramp(copy)
+    del source, view
+    jax.device_put(0), gc.collect()
+    assert alive() is None
+    turned = CUBE.astype(np.float32).transpose(2, 0, 1)
+    np.testing.assert_array_equal(increment(jnp.from_dlpack(turned)), turned + 1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.plugin import on_plugin
+from support.plugin import on_plugin, xla_device
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.jax import internals
@@ -26,7 +26,7 @@ def test_a_small_program_gives_xlas_bits_without_its_converter(name):
     x, function = np.arange(6, dtype=np.float32).reshape(2, 3), jax.jit(PROGRAMS[name])
     with mock.patch.object(internals, "module_from_artifact", side_effect=AssertionError):
         got = jax.tree.leaves(function(x))
-    expected = jax.tree.leaves(function(jax.device_put(x, jax.devices("cpu")[0])))
+    expected = jax.tree.leaves(function(jax.device_put(x, xla_device())))
     assert [np.asarray(array).tobytes() for array in got] == [np.asarray(array).tobytes() for array in expected]
 
 

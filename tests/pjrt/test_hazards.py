@@ -114,9 +114,9 @@ def test_ctrl_c_ends_an_endless_loop(place):
 
     function = jax.pmap(spin, "i") if place == "several devices" else jax.jit(spin)
     zeros = np.zeros((2, 8) if place == "several devices" else 8, np.float32)
-    function(zeros)
+    function(zeros).block_until_ready()
     with interrupted_after(0.05):
-        function(zeros + 1)
+        function(zeros + 1).block_until_ready()
         pytest.fail("the interrupt was lost")
     assert not np.asarray(function(zeros)).any()
     jax.effects_barrier()

@@ -9,7 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.plugin import on_plugin
+from support.plugin import on_plugin, xla_device
+
+from thunkwright.ir import ops
+from thunkwright.jax import is_active, jit, register_xla_pass
+from thunkwright.passes import Rules
 
 MATRIX = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
 
@@ -39,17 +43,32 @@ PROGRAMS = {
 @on_plugin
 def test_results_are_those_of_the_cpu_backend(name):
     ours = jax.tree.leaves(PROGRAMS[name](jnp.asarray(MATRIX)))
-    theirs = jax.tree.leaves(PROGRAMS[name](jax.device_put(MATRIX, jax.devices("cpu")[0])))
+    theirs = jax.tree.leaves(PROGRAMS[name](jax.device_put(MATRIX, xla_device())))
     for x, y in zip(ours, theirs, strict=True):
-        assert (x.device.platform, y.device.platform) == ("thunkwright", "cpu")
+        assert (x.device, y.device) == (jax.devices()[0], xla_device())
         np.testing.assert_allclose(x, y, rtol=2e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("names", [["thunkwright", "cpu", "default"], ["default", "cpu"], ["cpu", "tpu"]])
 @on_plugin
-def test_platform_dependent_takes_our_branch_or_the_default_or_the_cpus(names):
-    branches = dict.fromkeys(names, jnp.negative) | {names[0]: jnp.square}
-    assert jax.jit(lambda x: lax.platform_dependent(x, **branches))(3.0) == 9
+def test_we_are_the_cpu_platform_by_every_name():
+    ours, theirs = jax.devices()[0], xla_device()
+    assert jax.default_backend() == jax.config.jax_platforms == "cpu" and jax.devices("cpu") == jax.devices()
+    for describe in repr, str, lambda device: (device.platform, device.device_kind, str(device.default_memory())):
+        assert describe(ours) == describe(theirs)
+    assert is_active() and "thunkwright" in ours.client.platform_version
+    assert jax.jit(lambda x: lax.platform_dependent(x, cpu=jnp.square, default=jnp.negative))(3.0) == 9
+
+
+@on_plugin
+def test_jit_and_passes_for_xla_work_while_we_are_the_backend():
+    for options in {}, {"threads": 1}:
+        assert jit(lambda x: x + 1, donate_argnums=0, **options)(jnp.ones(3)).tolist() == [2, 2, 2]
+    small_angles = Rules("small_angles")
+    small_angles.rule(ops.Sin)(lambda builder, sine: sine.operands[0])
+    undo = register_xla_pass(small_angles)
+    assert jax.jit(lambda x: 2 * jnp.sin(x))(1.0) == 2
+    undo()
+    assert jax.jit(lambda x: 2 * jnp.sin(x))(1.0) < 2
 
 
 @on_plugin
@@ -82,23 +101,12 @@ def test_a_compiled_function_describes_itself():
     assert compiled.memory_analysis().argument_size_in_bytes == MATRIX.nbytes
 
 
-@pytest.mark.parametrize("platforms", [None, ["cpu"]])
 @on_plugin
-def test_exported_functions_run(platforms):
-    exported = jax.export.export(jax.jit(jnp.square), platforms=platforms)(MATRIX)
-    np.testing.assert_array_equal(exported.call(MATRIX), MATRIX**2)
-
-
-@on_plugin
-def test_a_lowering_rule_for_our_platform_comes_before_the_cpus():
-    from jax.extend.core import Primitive
-    from jax.interpreters import mlir
-
-    primitive = Primitive("which")
-    primitive.def_abstract_eval(lambda x: x)
-    for platform, function in ("cpu", jnp.negative), ("thunkwright", jnp.square):
-        mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False), platform=platform)
-    assert jax.jit(primitive.bind)(3.0) == 9
+def test_exported_functions_run_on_either_backend():
+    exported = jax.export.export(jax.jit(jnp.square))(MATRIX)
+    assert exported.platforms == ("cpu",)
+    for device in jax.devices()[0], xla_device():
+        np.testing.assert_array_equal(jax.jit(exported.call)(jax.device_put(MATRIX, device)), MATRIX**2)
 
 
 @on_plugin

@@ -22,7 +22,7 @@ def test_nothing_is_imported_unless_it_is_asked_for():
 
 def test_the_reason_for_a_failure_to_start_is_in_jaxs_error():
     error = _python("import jax; jax.__version__ = '0.4.38'; jax.devices()").stderr
-    assert "Unable to initialize backend 'thunkwright'" in error
+    assert "Unable to initialize backend 'cpu'" in error
     assert "cannot work with JAX 0.4.38" in error and "use JAX 0.10.2 to" in error
 
 
@@ -54,4 +54,4 @@ def test_a_version_that_lacks_what_we_use_is_refused():
 def test_a_bad_number_of_devices_is_refused(count, monkeypatch):
     monkeypatch.setenv("THUNKWRIGHT_DEVICES", count)
     with pytest.raises(Error, match="THUNKWRIGHT_DEVICES cannot be"):
-        plugin.register()
+        plugin._start()

@@ -34,6 +34,12 @@ def on_plugin(test):
 
 
 @functools.cache
+def xla_device():
+    """Of a client of its own, since JAX's `cpu` platform is ours."""
+    return importlib.import_module("jaxlib.xla_client").make_cpu_client().devices()[0]
+
+
+@functools.cache
 def _server():
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()

@@ -46,7 +46,7 @@ def program_key(program: Module | str, options: Options, target: Target) -> str 
     """None if the cache is off, or if the compile has to run: it writes dumps or reports, or runs the user's code."""
     hooks = options.passes or options.thunk_passes or options.before_pass or options.after_pass
     runs_users_code = hooks or provenance.has_users_rules
-    if cache.folder() is None or options.dump_to or options.report_libraries or runs_users_code:
+    if not cache.is_on() or options.dump_to or options.report_libraries or runs_users_code:
         return None
     if options.latency_profile:  # the file may have changed
         return None

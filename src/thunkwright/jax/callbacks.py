@@ -12,36 +12,26 @@ from thunkwright import forking
 from thunkwright.custom_calls import registry
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
-from thunkwright.jax import internals
 
 Callback = Callable[..., Any]
 
 _TARGET = re.compile(r'custom_call_target="(xla_ffi_(?:partitioned_)?python_cpu_callback)"')
 _BUFFER_CALLBACK = 'custom_call_target="xla_buffer_python_cpu_callback"'
+_ANY_TARGET = re.compile(r'custom_call_target="([^"]*)"')
 _TAKES_TOKEN = re.compile(r"[^=]*= \(?token\[\]")  # it gives one first if it takes one
 
-_tickets = itertools.count()
-_waiting: dict[bytes, Sequence[Callback]] = {}
 _naming = forking.Lock()
-
-
-def compile_with(compile: Callable[[Any], Any], options: Any, callbacks: Sequence[Callback]) -> Any:
-    """Call `compile` on options that carry a ticket for the callbacks, in a field that we have no other use for."""
-    ticket = b"callbacks %d" % next(_tickets)
-    options = internals.parse_options(options.SerializeAsString())
-    options.executable_build_options.fdo_profile = ticket
-    _waiting[ticket] = callbacks
-    try:
-        return compile(options)
-    finally:
-        del _waiting[ticket]
 
 
 class Targets:
     """The custom calls that are defined for one program, for as long as this lives."""
 
-    def __init__(self, ticket: bytes) -> None:
-        self._callbacks = _waiting.get(ticket, ())
+    def __init__(self) -> None:
+        self._callbacks: list[Callback] = []
+
+    def take_callbacks(self, callbacks: Sequence[Callback]) -> None:
+        """JAX only sends them with each call."""
+        self._callbacks[:] = callbacks
 
     def bind(self, text: str) -> str | Module:
         """Callbacks are bound by editing the text, since a program that is in the cache is never parsed."""
@@ -71,9 +61,20 @@ class Targets:
         return name
 
     def _callback(self, index: int) -> Callback:
-        if index >= len(self._callbacks):
-            raise UnsupportedError("the program calls back into Python, but was compiled without its callbacks")
-        return self._callbacks[index]
+        return functools.partial(_call_back, self._callbacks, index)
+
+
+def calls_users_code(text: str) -> bool:
+    """Whether a program has callbacks, functions of `register_custom_call`, or other calls with side effects."""
+    targets = _ANY_TARGET.findall(text)
+    has_effects = "custom_call_has_side_effect=true" in text
+    return has_effects or any("callback" in target or registry.is_registered(target) for target in targets)
+
+
+def _call_back(callbacks: Sequence[Callback], index: int, *arguments: Any) -> Any:
+    if index >= len(callbacks):
+        raise UnsupportedError("the program calls back into Python, but was loaded without its callbacks")
+    return callbacks[index](*arguments)
 
 
 def _adapted(callback: Callback, takes_token: bool) -> Callback:

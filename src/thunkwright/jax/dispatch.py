@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 from thunkwright import compiler, forking, text
 from thunkwright.compiler.profiling import names_lines
 from thunkwright.errors import ArgumentError, UnsupportedError
-from thunkwright.jax import arrays, internals
+from thunkwright.jax import arrays, boundaries, internals
+from thunkwright.jax.activity import is_active
 from thunkwright.options import Options
 from thunkwright.runtime.executable import Executable
 
@@ -50,10 +50,11 @@ def jit(
     programs: dict[Any, _Program] = {}
     compiling = forking.Lock()
     flatten = jax.tree_util.default_registry.flatten
+    leaves_it_to_the_backend = functools.cache(lambda: not options and is_active())  # which needs no copies
 
     @functools.wraps(fun)
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        if not internals.is_eager() or jax.config.jax_disable_jit:
+        if not internals.is_eager() or jax.config.jax_disable_jit or leaves_it_to_the_backend():
             return traceable(*args, **kwargs)
         static, dynamic = _split(args, kwargs, numbers, names) if numbers or names else ((), (args, kwargs))
         leaves, tree = flatten(dynamic)
@@ -140,10 +141,11 @@ class _Program:
         # Copied, since `jax.jit` does not see later writes to a closed-over NumPy array either.
         self._constants = [np.array(read(value), order="C") for read, value in zip(readers, constants, strict=False)]
         self._readers = readers[len(constants) :]
-        self._donated = _usable_donations(jax.tree.leaves(lowered.args_info), results)
+        donated = boundaries.of_module(lowered.compiler_ir()).donated
+        self._donated = [number - len(constants) for number in donated]
         self._writers = [arrays.writer(aval, may_be_donated=bool(self._donated)) for aval in results]
         self._unflatten = lowered.out_tree.unflatten
-        options = options | {"donate": [len(constants) + position for position in self._donated]}
+        options = options | {"donate": donated}
         executable = compiler.compile(module, **options)
         self._executable = executable if executable.devices == 1 else _on_every_device(executable)
 
@@ -162,14 +164,3 @@ def _on_every_device(executable: Executable) -> Callable[..., Any]:
     if importlib.import_module("thunkwright.devices.mpi").world():
         return executable
     return lambda *arguments: executable.run_replicated([arguments] * executable.devices)[0]
-
-
-def _usable_donations(arguments: Sequence[Any], results: Sequence[Any]) -> list[int]:
-    """The positions of the donated arguments for which there is a result of the same shape and type."""
-    wanted = Counter((aval.shape, aval.dtype) for aval in results)
-    usable = []
-    for position, argument in enumerate(arguments):
-        if argument.donated and wanted[argument.shape, argument.dtype]:
-            wanted[argument.shape, argument.dtype] -= 1
-            usable.append(position)
-    return usable

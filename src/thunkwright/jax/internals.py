@@ -1,8 +1,7 @@
 """All that we use of JAX that is not public, in one place for the day that it moves."""
 
-import dataclasses
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,11 +10,9 @@ import numpy as np
 from thunkwright.jax import versions
 
 with versions.relying_on(jax.__version__):
-    from jax._src import compiler, config, core, dlpack, source_info_util, stages, traceback_util, xla_bridge
+    from jax._src import config, core, distributed, source_info_util, stages, traceback_util, xla_bridge
     from jax._src.array import ArrayImpl as ArrayImpl
-    from jax._src.export._export import call_exported_p
     from jax._src.interpreters import mlir
-    from jax._src.lax.control_flow.conditionals import platform_index_p
     from jaxlib import _hlo, _jax, xla_client
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import stablehlo
@@ -28,12 +25,10 @@ with versions.relying_on(jax.__version__):
     module_from_proto: Callable[[bytes], Any] = _hlo.HloModule.from_serialized_hlo_module_proto
     EXECUTE_STAGE = _jax.ffi.ExecutionStage.EXECUTE
     ir_context: Callable[[], Any] = mlir.make_ir_context
-    _lower, _compile = mlir.lower_jaxpr_to_module, compiler.backend_compile_and_load
     _as_text = stages.Executable.as_text
     traceback_util.register_exclusion(__file__)  # our wrappers are none of the user's frames
     source_info_util.register_exclusion(__file__)
-    _place_array = dlpack._place_array
-    _common_rules, _platform_rules = mlir._lowerings, mlir._platform_specific_lowerings
+    _from_dlpack = _jax.dlpack_managed_tensor_to_buffer
 
 _USES_OF_A_CONTEXT = 16
 _HOST = "Host"  # the CPU, to XLA's registries
@@ -61,69 +56,21 @@ def stablehlo_version() -> list[int]:
     return [int(part) for part in stablehlo.get_current_version().split(".")]
 
 
-def register_plugin(platform: str, capsule: object) -> None:
-    """Its backend brings the CPU's along, since JAX puts the arguments of callbacks on a CPU device."""
-
-    def start() -> Any:
-        client = xla_bridge.make_pjrt_c_api_client(platform)
-        if "cpu" not in (jax.config.jax_platforms or "cpu").split(","):
-            xla_bridge._backends["cpu"] = xla_bridge._init_backend("cpu")
-        return client
-
-    xla_bridge._nonexperimental_plugins.add(platform)
-    xla_bridge.register_plugin(platform, c_api=capsule, priority=-100, factory=start)
+def replace_cpu_backend(start: Callable[[], Any]) -> None:
+    """Not through `jax.extend`: importing it adds settings, and a function that JAX is tracing would be traced again."""
+    xla_bridge.register_backend_factory("cpu", start, fail_quietly=False)
 
 
-def lower_as_for_cpu(platform: str, with_common_rule: Sequence[Any]) -> None:
-    """Have JAX lower for `platform` as for the CPU, but for some primitives and those with a rule for `platform`."""
-
-    def swapped(names: Sequence[str]) -> tuple[str, ...]:
-        return tuple({platform: "cpu", "cpu": platform}.get(name, name) for name in names)
-
-    def of_exported(exported: Any) -> Any:
-        is_for_us = platform in exported.platforms
-        return dataclasses.replace(exported, platforms=swapped(exported.platforms)) if is_for_us else exported
-
-    def of_branches(branches: Any) -> Any:
-        """`platform_dependent` takes our branch or the default, as on any platform, and the CPU's as a last resort."""
-        has_own = any(names is None or platform in names for names in branches)
-        return tuple(names and swapped(names) for names in branches) if has_own else branches
-
-    def editing(primitive: Any, key: str, edit: Callable[[Any], Any]) -> tuple[Any, Callable[..., Any]]:
-        def rule(context: Any, *operands: Any, **parameters: Any) -> Any:
-            edited = {key: edit(parameters[key])} if parameters.get(key) else {}
-            return _common_rules[primitive].rule(context, *operands, **parameters | edited)
-
-        return primitive, rule
-
-    common = [
-        editing(call_exported_p, "exported", of_exported),
-        editing(platform_index_p, "platforms", of_branches),
-        editing(jax.lax.cond_p, "branches_platforms", of_branches),
-        *((primitive, _common_rules[primitive].rule) for primitive in with_common_rule),
-    ]
-
-    def lower(*arguments: Any, **named: Any) -> Any:
-        if tuple(named["platforms"]) == (platform,):
-            given = named["lowering_parameters"]
-            own = [(primitive, entry.rule) for primitive, entry in _platform_rules[platform].items()]
-            rules = (*(given.override_lowering_rules or ()), *own, *common)
-            parameters = dataclasses.replace(given, override_lowering_rules=rules)
-            named |= {"platforms": ("cpu",), "backend": None, "lowering_parameters": parameters}
-        return _lower(*arguments, **named)
-
-    mlir.lower_jaxpr_to_module = lower
+def make_client(name: str, capsule: object) -> Any:
+    """`name` only tells jaxlib's plugins apart. The client reports its platform for itself."""
+    if not xla_client.pjrt_plugin_loaded(name):
+        xla_client.load_pjrt_plugin_with_c_api(name, capsule)
+    return xla_bridge.make_pjrt_c_api_client(name)
 
 
-def divert_callbacks(platform: str, divert: Callable[[Callable[[Any], Any], Any, Sequence[Any]], Any]) -> None:
-    """A plugin is not sent a program's callbacks, so `divert(compile, options, callbacks)` compiles such a one."""
-
-    def compile(backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any) -> Any:
-        if host_callbacks and backend.platform == platform:
-            return divert(lambda new: _compile(backend, module, executable_devices, new, ()), options, host_callbacks)
-        return _compile(backend, module, executable_devices, options, host_callbacks)
-
-    compiler.backend_compile_and_load = compile
+def process_count() -> int:
+    """Without starting a backend."""
+    return int(distributed.global_state.num_processes)
 
 
 def edit_compiled_text(edit: Callable[[str], str]) -> None:
@@ -153,10 +100,6 @@ def reuse_ir_contexts() -> None:
         mlir.make_ir_context = lambda: reused() if threading.get_ident() == main else ir_context()
 
 
-def stablehlo_text(code: bytes) -> str:
-    return str(stablehlo.deserialize_portable_artifact(_reading_context(), code))
-
-
 def module_from_artifact(code: bytes) -> Any:
     return _jax.mlir.mlir_module_to_xla_computation(code).as_hlo_module()
 
@@ -167,11 +110,16 @@ def module_text(module: Any, with_metadata: bool) -> str:
     return str(module.to_string(options))
 
 
-def result_memory_kinds(code: bytes) -> list[str]:
-    with ir_context() as context:
-        module = stablehlo.deserialize_portable_artifact(context, code)
-        results = ir.SymbolTable(module.operation)["main"].result_attrs
-        return [x["mhlo.memory_kind"].value if "mhlo.memory_kind" in x else "device" for x in results]
+def read_artifact(code: bytes) -> Any:
+    """Its MLIR module."""
+    return stablehlo.deserialize_portable_artifact(_reading_context(), code)
+
+
+def main_attributes(module: Any) -> list[list[dict[str, Any]]]:
+    """The plain attributes of each argument of an MLIR module's main function, and then those of each result."""
+    attributes = ir.SymbolTable(module.operation)["main"].attributes
+    sides = (attributes[name] if name in attributes else () for name in ("arg_attrs", "res_attrs"))  # noqa: SIM401
+    return [[{x.name: getattr(x.attr, "value", None) for x in each} for each in side] for side in sides]
 
 
 def renamed_artifact(code: bytes, name: str) -> tuple[Any, str]:
@@ -215,27 +163,13 @@ def watch_ffi_registrations(on_handler: Callable[[str, Any], None], on_type: Cal
     xla_client.register_custom_call_handler("cpu", register_handler)
 
 
-def export_dlpack_through_cpu(platform: str) -> None:
-    """jaxlib only exports from platforms that it knows, so a CPU array over the same memory stands in."""
+def copy_dlpack_imports_in_jax() -> None:
+    """jaxlib asks for a copy in a way that it cannot pass on to a plugin, so the copy is made of a view."""
 
-    def through_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
-        def export(array: Any, **named: Any) -> Any:
-            if [device.platform for device in array.sharding.device_set] == [platform]:
-                array = array_maker(array.aval)(np.array(array, copy=named.pop("copy", None) or None))
-            return method(array, **named)
+    def imported(tensor: Any, device: Any, stream: Any, copy: bool | None, *others: Any, **named: Any) -> Any:
+        if not copy or device.platform != "cpu":
+            return _from_dlpack(tensor, device, stream, copy, *others, **named)
+        view = _from_dlpack(tensor, device, stream, None, *others, **named)
+        return jax.block_until_ready(jax.numpy.array(view, copy=True))
 
-        return export
-
-    for name in "__dlpack__", "__dlpack_device__":
-        setattr(ArrayImpl, name, through_cpu(getattr(ArrayImpl, name)))
-
-
-def import_dlpack_from_cpu(platform: str) -> None:
-    """Else an imported array is committed to the CPU backend, and XLA runs all that is computed from it."""
-
-    def placed(array: Any, device: Any, source: Any, copy: bool | None, *others: Any) -> Any:
-        if device is None and copy is not False and source.platform == "cpu" and jax.default_backend() == platform:
-            return jax.device_put(np.asarray(array))
-        return _place_array(array, device, source, copy, *others)
-
-    dlpack._place_array = placed
+    _jax.dlpack_managed_tensor_to_buffer = imported

@@ -21,7 +21,6 @@ _numbers = itertools.count()
 def partition(code: bytes, serialized_options: bytes) -> bytes:
     """An HloModuleProto with the shardings of its parameters and results."""
     options, marker = internals.parse_options(serialized_options), f"thunkwright_partitioning_{next(_numbers)}"
-    options.executable_build_options.fdo_profile = b""
     module, name = internals.renamed_artifact(code, marker)
     debug = options.executable_build_options.debug_options
 

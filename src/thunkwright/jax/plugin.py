@@ -1,29 +1,37 @@
-"""Makes thunkwright a backend of JAX."""
+"""Makes thunkwright JAX's CPU backend."""
 
+import functools
 import os
 import re
+from typing import Any
 
 import jax
 
 from thunkwright import pjrt
-from thunkwright.errors import OptionError
-from thunkwright.jax import callbacks, ffi, internals, outlines, programs
+from thunkwright.errors import OptionError, UnsupportedError
+from thunkwright.jax import ffi, internals, outlines, programs
 
 _MOST_DEVICES = 1024
-# The CPU's rules for these refuse algorithms that we can run.
-_LOWERED_TO_PLAIN_OPS = (jax.lax.dot_general_p,)
 
 
 def register() -> None:
-    capsule = pjrt.plugin(_device_count(), programs.compile, internals.stablehlo_version())
+    internals.replace_cpu_backend(_start)
     ffi.install()
-    internals.register_plugin(pjrt.PLATFORM, capsule)
-    internals.lower_as_for_cpu(pjrt.PLATFORM, _LOWERED_TO_PLAIN_OPS)
-    internals.divert_callbacks(pjrt.PLATFORM, callbacks.compile_with)
     internals.edit_compiled_text(outlines.filled_in)
     internals.reuse_ir_contexts()
-    internals.export_dlpack_through_cpu(pjrt.PLATFORM)
-    internals.import_dlpack_from_cpu(pjrt.PLATFORM)
+    internals.copy_dlpack_imports_in_jax()
+
+
+def _start() -> Any:
+    if internals.process_count() > 1:
+        raise UnsupportedError("thunkwright cannot be the backend of several processes", remedy="run one process")
+    count = _device_count()
+    return internals.make_client(f"thunkwright{count}", _plugin(count))
+
+
+@functools.cache
+def _plugin(device_count: int) -> object:
+    return pjrt.plugin(device_count, programs, internals.stablehlo_version())
 
 
 def _device_count() -> int:

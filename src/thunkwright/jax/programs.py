@@ -1,49 +1,95 @@
 """What the plugin does with each program that JAX sends."""
 
-import re
+import functools
+from typing import Any
 
-from thunkwright import compiler, text
-from thunkwright.compiler.profiling import names_lines
-from thunkwright.errors import Error, Location
-from thunkwright.jax.callbacks import Targets
+from thunkwright import cache, compiler, text
+from thunkwright.compiler.profiling import is_profiled, names_lines
+from thunkwright.errors import Error, Location, UnsupportedError
+from thunkwright.ir import Module
+from thunkwright.jax import callbacks, layouts
+from thunkwright.jax.boundaries import Boundary
 from thunkwright.jax.outlines import Outline
 from thunkwright.jax.translation import Settings, translate
-from thunkwright.options import Options
+from thunkwright.options import Options, PassOrName
 from thunkwright.pjrt import Program
 
-_NAME = re.compile(r"HloModule ([^\s,]+)")
-_DONORS = re.compile(r"(?:input_output_alias|buffer_donor)=\{ (.*?\)) \}")
+users_passes: list[PassOrName] = []  # for every program, beside those of the options
+
+_SERIALIZED = "thunkwright executable 1"
 
 
 def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program:
     settings, defaults = Settings.read(options), Options.resolve()
-    source, partitioned, memory_kinds = translate(code, options, with_metadata or names_lines(defaults))
-    header, targets = source[: source.index("\n")].removeprefix("// "), Targets(settings.ticket)
-    donated = sorted({int(number) for found in _DONORS.findall(header) for number in re.findall(r"\((\d+),", found)})
+    source, partitioned, boundary = translate(code, options, with_metadata or names_lines(defaults))
+    header, targets = source[: source.index("\n")].removeprefix("// "), callbacks.Targets()
+    chosen: dict[str, Any] = {"donate": boundary.donated, "passes": (*defaults.passes, *users_passes)}
 
     def annotated() -> str:
         return translate(code, options, with_metadata=True).text
 
     def optimised_text() -> str:
-        return compiler.emit(targets.bind(annotated()), "hlo", donate=donated, dump_to="")
+        return compiler.emit(_laid_out(targets.bind(annotated()), boundary)[0], "hlo", dump_to="", **chosen)
 
-    def costs() -> dict[str, float]:  # it also keeps `targets` alive for as long as the program
+    def costs() -> dict[str, float]:
         from thunkwright.analysis.cost import computation_cost
 
         cost = computation_cost(text.parse(optimised_text()).entry)
         return {"flops": cost.flops, "bytes accessed": cost.bytes}
 
     try:
-        executable = compiler.compile(targets.bind(source), donate=donated)
+        module, laid_out = _laid_out(targets.bind(source), boundary)
+        executable = compiler.compile(module, **chosen)
     except Error as error:
         if source.startswith("//"):  # only a place in HLO leads to the user's line
             return compile(code, options, with_metadata=True)
         if error.location:
             error.location = _in_python(error.location, annotated()) or error.location
         raise
-    module_proto = (lambda: partitioned) if partitioned else Outline(header, optimised_text)
-    name = _NAME.findall(header)[0]
-    return Program(executable, name, settings.devices, module_proto, costs, donated, settings.replicas, memory_kinds)
+    outline = Outline(laid_out.header if laid_out else header, optimised_text)
+    is_watched = defaults.watches_thunks or is_profiled(defaults) or bool(defaults.thunk_passes)
+    return Program(
+        executable,
+        name=header.split()[1].removesuffix(","),
+        devices=settings.devices,
+        module_proto=(lambda: partitioned) if partitioned else outline,
+        costs=costs,
+        serialize=functools.partial(_serialize, code, options),
+        donated=boundary.donated,
+        replicas=settings.replicas,
+        result_memory_kinds=boundary.result_memory_kinds,
+        is_pure=not is_watched and not callbacks.calls_users_code(source),
+        take_callbacks=targets.take_callbacks,
+        parameter_orders=laid_out.parameter_orders if laid_out else (),
+        result_orders=laid_out.result_orders if laid_out else (),
+        signature_proto=outline if laid_out else None,
+    )
+
+
+def _laid_out(program: Module | str, boundary: Boundary) -> tuple[Module | str, layouts.LaidOut | None]:
+    if not boundary.parameter_layouts and not boundary.result_layouts:
+        return program, None
+    module = text.parse(program) if isinstance(program, str) else program
+    return module, layouts.lay_out(module, boundary)
+
+
+def _serialize(code: bytes, options: bytes) -> bytes:
+    """The program, and its entries of the disk cache. Where their keys no longer fit, loading compiles it again."""
+    entries: dict[str, bytes] = {}
+    with cache.carrying(entries):
+        compile(code, options)
+    return b"".join(cache.pack(_SERIALIZED, list(entries), [code, options, *entries.values()]))
+
+
+def deserialize(data: bytes, options: bytes) -> Program:
+    if not (found := cache.unpack(_SERIALIZED, data)):
+        raise UnsupportedError(
+            "this executable is damaged, or was serialised by XLA or by another release of thunkwright",
+            remedy="compile the function again",
+        )
+    keys, (code, own_options, *entries) = found
+    with cache.carrying(dict(zip(keys, map(bytes, entries), strict=True))):
+        return compile(bytes(code), options or bytes(own_options))
 
 
 def _in_python(location: Location, annotated: str) -> Location | None:

@@ -11,7 +11,8 @@ import jaxlib
 from thunkwright import cache, text
 from thunkwright.compiler.identity import runtime_key
 from thunkwright.errors import Error
-from thunkwright.jax import internals
+from thunkwright.jax import boundaries, internals
+from thunkwright.jax.boundaries import Boundary
 from thunkwright.pjrt import protos
 
 _CALLS_TO_PARTITIONERS = b"CustomSPMDPartitioning", b"InspectSharding"  # they run the user's Python
@@ -29,7 +30,6 @@ class Settings(NamedTuple):
     replicas: int
     partitions: int
     partitioning: str  # all else that decides what the partitioner makes
-    ticket: bytes  # for the program's callbacks
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
@@ -39,34 +39,34 @@ class Settings(NamedTuple):
         assignment = options.device_assignment
         devices = protos.assigned_devices(assignment.serialize()) if assignment else range(replicas * partitions)
         free = build.allow_spmd_sharding_propagation_to_parameters, build.allow_spmd_sharding_propagation_to_output
-        return Settings(devices, replicas, partitions, repr((free, build.use_shardy_partitioner)), build.fdo_profile)
+        return Settings(devices, replicas, partitions, repr((free, build.use_shardy_partitioner)))
 
 
 class Translation(NamedTuple):
     text: str  # it starts with the header of an HLO module, which in StableHLO is a comment
     partitioned: bytes  # the HloModuleProto, if there are several partitions
-    result_memory_kinds: Sequence[str]
+    boundary: Boundary
 
 
 def translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
     """Without metadata, the text stays the same when the user's lines move, and so does its entry in the cache."""
     settings = Settings.read(options)
-    if cache.folder() is None or any(target in code for target in _CALLS_TO_PARTITIONERS):
+    if not cache.is_on() or any(target in code for target in _CALLS_TO_PARTITIONERS):
         return _translate(code, options, with_metadata)
     grid = settings.replicas, settings.partitions, settings.partitioning
     key = runtime_key(f"translation {jaxlib.__version__} {grid} {with_metadata} {hashlib.sha256(code).hexdigest()}")
     if entry := cache.read(key):
-        kinds, (source, partitioned) = entry
-        return Translation(str(source, "utf-8"), bytes(partitioned), kinds)
+        boundary, (source, partitioned) = entry
+        return Translation(str(source, "utf-8"), bytes(partitioned), Boundary(*boundary))
     made = _translate(code, options, with_metadata)
-    cache.write(key, made.result_memory_kinds, [made.text.encode(), made.partitioned])
+    cache.write(key, made.boundary, [made.text.encode(), made.partitioned])
     return made
 
 
 def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
     settings, partitioned = Settings.read(options), b""
     if len(settings.devices) == 1 and not with_metadata and (plain := _as_plain_stablehlo(code)):
-        return Translation(plain, b"", ())
+        return Translation(plain, b"", Boundary())
     if settings.partitions > 1:
         from thunkwright.jax.partitioning import partition  # only a program on several devices pays for the import
 
@@ -77,13 +77,12 @@ def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
     for name, count in ("replica_count", settings.replicas), ("num_partitions", settings.partitions):
         if count > 1 and f", {name}=" not in header:
             header += f", {name}={count}"
-    kinds = internals.result_memory_kinds(code) if b"pinned_host" in code else ()
-    return Translation(f"{header}\n{rest}", partitioned, kinds)
+    return Translation(f"{header}\n{rest}", partitioned, boundaries.of_artifact(code))
 
 
 def _as_plain_stablehlo(code: bytes) -> str | None:
     """jaxlib's way to HLO costs as much as the passes of an eager op, so a small program skips it if it can."""
-    if len(code) > _SMALL_ARTIFACT or len(source := internals.stablehlo_text(code)) > _SMALL_TEXT:
+    if len(code) > _SMALL_ARTIFACT or len(source := str(internals.read_artifact(code))) > _SMALL_TEXT:
         return None
     if _NOT_PLAIN.search(source):
         return None

@@ -2,23 +2,30 @@
 
 from collections.abc import Callable, Sequence
 
-from jax.extend import xla
-
 from thunkwright import text
 from thunkwright.errors import ArgumentError
 from thunkwright.ir import verify
-from thunkwright.jax import internals
+from thunkwright.jax import internals, programs
+from thunkwright.jax.activity import is_active
 from thunkwright.options import Options, PassOrName
 
 
 def register_xla_pass(
     *passes: PassOrName, after_scheduling: bool = False, platforms: str | Sequence[str] = "cpu"
 ) -> Callable[[], None]:
-    """Run passes or pipelines on all that XLA compiles from now on, after its fusion. The result undoes that."""
-    from thunkwright.passes import Pipeline, lookup  # slow to import, and a cached program does not need them
+    """Run passes or pipelines on all that XLA compiles from now on, after its fusion. The result undoes that.
 
-    if "thunkwright" in ([platforms] if isinstance(platforms, str) else platforms):
-        raise ArgumentError("XLA compiles nothing for thunkwright", remedy="use the option `passes`")
+    While thunkwright is the `cpu` platform, they run in its pipeline, as those of the option `passes` do.
+    """
+    from jax.extend import xla  # these are slow to import, and a cached program does not need them
+
+    from thunkwright.passes import Pipeline, lookup
+
+    names = [platforms] if isinstance(platforms, str) else list(platforms)
+    if "thunkwright" in names:
+        raise ArgumentError("thunkwright is not the name of a platform", remedy='use "cpu"')
+    is_ours = "cpu" in names and is_active()
+    platforms = [name for name in names if not (is_ours and name == "cpu")]
     pipeline = Pipeline("xla", [lookup(each) for each in passes], [verify])
     name = f"thunkwright_{id(pipeline)}"
     stage = xla.PipelineStage.POST_SCHEDULER if after_scheduling else xla.PipelineStage.PRE_SCHEDULER
@@ -31,6 +38,10 @@ def register_xla_pass(
 
     def undo() -> None:
         xla.clear_hlo_module_transformation(name, stage, platforms)
+        if pipeline in programs.users_passes:
+            programs.users_passes.remove(pipeline)
 
     xla.register_hlo_module_transformation(transform, name=name, stage=stage, platforms=platforms)
+    if is_ours:
+        programs.users_passes.append(pipeline)
     return undo

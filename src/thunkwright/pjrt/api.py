@@ -48,10 +48,25 @@ LoadedExecutable_AddressableDeviceLogicalIds Buffer_Bitcast Error_ForEachPayload
 Executable_ParameterMemoryKinds
 """.split()  # noqa: SIM905
 
+# The functions of each extension that we have, by its type. An empty name stands for one that the client does without.
+EXTENSIONS = {
+    4: [
+        "Layout_Destroy",
+        "Layout_Serialize",
+        "Client_DefaultLayout",
+        "Buffer_Layout",
+        "Topology_DefaultLayout",
+        "",
+        "",
+    ],
+    5: ["FFI_RegisterType", "FFI_AddUserData", "FFI_RegisterHandler"],
+}
+
 _TYPE_NAMES = """
 invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz
 s4 u4 token s2 u2 f8e4m3 f8e3m4 f8e8m0fnu f4e2m1fn s1 u1 f6e2m3fn f6e3m2fn
 """.split()  # noqa: SIM905
+ONE_BIT_CODES = _TYPE_NAMES.index("s1"), _TYPE_NAMES.index("u1")  # buffers may have them, and JAX's programs cannot
 TYPE_CODES = {dtypes.BY_NAME[name]: code for code, name in enumerate(_TYPE_NAMES) if name in dtypes.BY_NAME}
 
 
@@ -97,6 +112,14 @@ class Layout(Struct):
 class ExecuteOptions(Struct):
     kept = Field(at=56)  # the numbers of the arguments that may not be donated
     kept_count = Field()
+    context = Field()
+
+
+class HostCallbacks(Struct):
+    """What jaxlib puts in the context of each call: the Python functions that the program's callbacks number."""
+
+    functions = Field()
+    count = Field(dtype=S32)
 
 
 # The arguments of functions
@@ -122,6 +145,21 @@ class CompileArgs(Struct):
     executable = Field()
 
 
+class SerializeArgs(Struct):
+    data = Field(at=24)
+    data_size = Field()
+    owner = Field()
+    deleter = Field()
+
+
+class DeserializeArgs(Struct):
+    data = Field(at=24)
+    data_size = Field()
+    executable = Field()
+    options = Field()
+    options_size = Field()
+
+
 class DefaultAssignmentArgs(Struct):
     count = Field(at=32)
     ids = Field()
@@ -136,8 +174,32 @@ class FromHostArgs(Struct):
     stride_count = Field()
     device = Field(at=80)
     memory = Field()
-    done = Field(at=104)
+    layout = Field()
+    done = Field()
     buffer = Field()
+
+
+class ViewArgs(Struct):
+    data = Field(at=24)
+    dims = Field()
+    rank = Field()
+    type = Field(dtype=S32)
+    layout = Field()
+    device = Field()
+    give_back = Field()
+    lender = Field()
+    buffer = Field(at=96)
+    memory = Field()
+
+
+class DefaultLayoutArgs(Struct):
+    rank = Field(at=40)
+    layout = Field()
+
+
+class UserDataArgs(Struct):
+    context = Field(at=16)
+    data = Field(at=32)
 
 
 class ToHostArgs(Struct):

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from thunkwright.ir import Shape, dtypes
-from thunkwright.pjrt import protos
-from thunkwright.pjrt.api import TYPE_CODES, Args, Code
+from thunkwright import cancelling
+from thunkwright.errors import DeviceError
+from thunkwright.ir import Layout, Shape, dtypes
+from thunkwright.pjrt import orders, protos
+from thunkwright.pjrt.api import TYPE_CODES, Args, Code, HostCallbacks, SerializeArgs
+from thunkwright.pjrt.core.execute import LONGEST_INLINE_NS
 from thunkwright.pjrt.core.handles import Loaded, Result
-from thunkwright.pjrt.program import MEMORY_KINDS, Program
+from thunkwright.pjrt.program import MEMORY_KINDS, Order, Program
 from thunkwright.pjrt.records import Arena, Record, object_at, words_at
 from thunkwright.runtime import host
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, Leaf, Plan
@@ -26,7 +29,8 @@ class LoadedProgram:
         self._parameters = [_as_array(shape) for shape in signature.shapes]
         self._results = [_as_array(leaf) for _, leaf in result.leaves()]
         self._partitions = len(program.devices) // program.replicas
-        arena, results = self._arena, self._results
+        result_orders = program.result_orders or [Layout.row_major(x.rank).minor_to_major for x in self._results]
+        arena, results = self._arena, list(map(_logical, self._results, result_orders))
         kinds = program.result_memory_kinds or MEMORY_KINDS[:1] * len(results)
         kind_names = {kind: arena.data(kind.encode()) for kind in set(kinds)}
         plan = host.start().plan_of(program.executable.__call__) if len(program.devices) == 1 else 0
@@ -36,12 +40,17 @@ class LoadedProgram:
             python_object=id(self),
             owners=1,
             plan=plan,
+            is_pure=program.is_pure,
+            last_nanoseconds=LONGEST_INLINE_NS,
             scratch_bytes=Record(Plan, plan)["scratch_bytes"] if plan else leaves_end,
             parameter_bytes=arena.array(shape.bytes for shape in self._parameters),
+            parameter_orders=arena.array(
+                map(orders.of_buffer, program.parameter_orders or [()] * len(self._parameters))
+            ),
             parameter_count=len(self._parameters),
             donated=arena.array(program.donated),
             donated_count=len(program.donated),
-            results=arena.array(itertools.chain(*map(self._result, results, kinds))),
+            results=arena.array(itertools.chain(*map(self._result, results, result_orders, kinds))),
             result_count=len(results),
             replicas=program.replicas,
             partitions=self._partitions,
@@ -61,22 +70,27 @@ class LoadedProgram:
         loaded: LoadedProgram = object_at(Record(Loaded, handle)["python_object"])
         return loaded
 
-    def _result(self, shape: Shape, memory_kind: str) -> list[int]:
+    def _result(self, shape: Shape, order: Order, memory_kind: str) -> list[int]:
         return Result.pack(
             type=TYPE_CODES[shape.dtype],
             rank=shape.rank,
             dims=self._arena.array(shape.dims),
             bytes=shape.bytes,
+            order=orders.of_buffer(order),
             memory_kind=MEMORY_KINDS.index(memory_kind),
         )
 
-    def execute(self, blocks_address: int) -> None:
+    def execute(self, call: Record, blocks_address: int) -> None:
         """Run on the blocks of the arguments, and put the blocks of the results after them."""
         pool, blocks, places = host.start(), words_at(blocks_address), itertools.count()
         arguments = [
             [pool.share_block(leaf, blocks[next(places)]) for leaf in self._leaves] for _ in self._program.devices
         ]
-        for result in self._program.executable.run_replicated(arguments):
+        if self._program.take_callbacks and call["context"]:
+            self._program.take_callbacks(_callbacks(words_at(call["context"])[0]))
+        with cancelling.watched_by(functools.partial(_end_if_cancelled, call)):
+            results = self._program.executable.run_replicated(arguments)
+        for result in results:
             for array in result if isinstance(result, tuple) else (result,):
                 blocks[next(places)] = pool.take_block(array)
 
@@ -90,7 +104,9 @@ class LoadedProgram:
 
     @functools.cached_property
     def _optimized(self) -> tuple[bytes, dict[str, int]]:
-        data = protos.module_with_config(self._program.module_proto(), self._program.replicas, self._partitions)
+        program, module = self._program, self._program.module_proto()
+        signed = program.signature_proto() if program.signature_proto else module
+        data = protos.module_with_config(module, signed, program.replicas, self._partitions)
         return data, self._arena.sized(format="hlo_with_config")
 
     def optimized_program(self, args: Record) -> None:
@@ -108,6 +124,12 @@ class LoadedProgram:
     def costs(self, args: Record) -> None:
         args.set(first=self._costs[0], second=self._costs[1])
 
+    def serialize(self, args: Record) -> None:
+        data = self._program.serialize()
+        host.add_reference(data)  # until the client calls the deleter
+        address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+        Record(SerializeArgs, args.address).set(data=address, data_size=len(data), owner=id(data))
+
     def memory_statistics(self, args: Record) -> None:
         arguments, results = (sum(shape.bytes for shape in shapes) for shapes in (self._parameters, self._results))
         aliased = sum(self._parameters[number].bytes for number in self._program.donated)
@@ -118,6 +140,22 @@ class LoadedProgram:
         start = Args.words["first"]
         figures = figures[: args["own_size"] // WORD - start]
         words_at(args.address)[start : start + len(figures)] = figures
+
+
+def _callbacks(address: int) -> list[object]:
+    table = Record(HostCallbacks, address)
+    count = ctypes.c_uint32(table["count"]).value
+    return [object_at(function) for function in words_at(table["functions"])[:count]]
+
+
+def _end_if_cancelled(call: Record) -> None:
+    if call["is_cancelled"]:
+        raise DeviceError("the call was cancelled, since its results were dropped")
+
+
+def _logical(in_memory: Shape, minor_to_major: Order) -> Shape:
+    sizes = dict(zip(reversed(minor_to_major), in_memory.dims, strict=True))
+    return in_memory.with_dims(sizes[d] for d in range(in_memory.rank))
 
 
 def _as_array(leaf: Shape) -> Shape:

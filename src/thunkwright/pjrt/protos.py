@@ -14,9 +14,9 @@ def device_assignment(devices: Sequence[int], replicas: int) -> bytes:
     return _field(1, replicas) + _field(2, partitions) + b"".join(_field(3, column) for column in columns)
 
 
-def module_with_config(module: bytes, replicas: int, partitions: int) -> bytes:
-    """An HloModuleProtoWithConfig. The config repeats the module's signature."""
-    config = _field(1, dict(fields(module))[4]) + _field(4, replicas) + _field(5, partitions)
+def module_with_config(module: bytes, signed: bytes, replicas: int, partitions: int) -> bytes:
+    """An HloModuleProtoWithConfig. The config has the signature of the module `signed`."""
+    config = _field(1, dict(fields(signed))[4]) + _field(4, replicas) + _field(5, partitions)
     return _field(1, module) + _field(2, config)
 
 

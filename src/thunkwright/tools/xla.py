@@ -1,5 +1,6 @@
 """XLA:CPU, to be compared with. Importing this imports JAX, which is optional, and turns on its 64-bit types."""
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ class Compiled:
     def __init__(
         self, program: Module | str, arguments: Sequence[Array], flags: Mapping[str, Any] | None = None
     ) -> None:
-        device, options = jax.devices("cpu")[0], _jax.CompileOptions()
+        device, options = _device(), _jax.CompileOptions()
         options.env_option_overrides = list((flags or {}).items())
         try:
             text = program if isinstance(program, str) else _as_stablehlo(program)
@@ -44,6 +45,12 @@ class Compiled:
     @property
     def temp_bytes(self) -> int:
         return int(self._executable.get_compiled_memory_stats().temp_size_in_bytes)
+
+
+@functools.cache
+def _device() -> Any:
+    """Of a client of its own, since JAX's `cpu` platform may be thunkwright."""
+    return xla_client.make_cpu_client().devices()[0]
 
 
 def _as_stablehlo(module: Module) -> Any:

@@ -1,149 +1,157 @@
-"""Buffers, and copies to, from and between them. Their memory is row-major, and comes from the runtime's pool."""
+"""The life of a buffer, and the cancelling of calls whose buffers nobody wants."""
 
 import numpy as np
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, select
-from thunkwright.ir.dtypes import U8, unsigned
-from thunkwright.pjrt.api import TYPE_CODES, Args, FromHostArgs, Layout, Status, ToHostArgs
-from thunkwright.pjrt.core.handles import Buffer, Device, failed, out_of_memory, outcome, plugin
-from thunkwright.runtime.core import blocks
-from thunkwright.runtime.core.language import WORD, Procedure, call, holding, leave_if, memory
+from thunkwright.ir.dtypes import U8
+from thunkwright.pjrt.api import ONE_BIT_CODES, TYPE_CODES, Status
+from thunkwright.pjrt.core import events
+from thunkwright.pjrt.core.handles import Buffer, Call, Event, allocate, locked, new, out_of_memory, outcome, plugin
+from thunkwright.runtime.core import blocks, driver
+from thunkwright.runtime.core.language import WORD, Procedure, call, leave_if, memory
+
+UNKNOWN_TYPE = 255
+
+
+def element_bytes(type_code: Value) -> Value:
+    sizes = np.full(max(TYPE_CODES.values()) + 1, UNKNOWN_TYPE, np.uint8)
+    sizes[list(TYPE_CODES.values())] = [dtype.size for dtype in TYPE_CODES]
+    sizes[list(ONE_BIT_CODES)] = 1
+    return type_code.fn.table(sizes).cast(U8)[select(type_code < len(sizes), type_code, 0)].to(type_code.dtype)
+
+
+def already_deleted(fn: Function) -> Value:
+    return outcome(fn, Status.INVALID_ARGUMENT, "Buffer has been deleted or donated")
 
 
 @Procedure
 def new_buffer(fn: Function, type_code: Value, rank: Value, dims: Value, size: Value, home: Value) -> Value:
-    """It has no block yet, and its outcome is that there was no memory for one. Null if there is none for itself."""
-    buffer = Buffer(call(fn, "malloc", rank * WORD + Buffer.size))
-    leave_if(buffer.address.eq(0))
-    buffer.type, buffer.rank, buffer.bytes, buffer.memory = type_code, rank, size, home
-    buffer.block, buffer.outcome, buffer.is_deleted = 0, out_of_memory(fn), 0
-    call(fn, "memcpy", buffer.address + Buffer.size, dims, rank * WORD)
+    """For the client. It is row-major and ready, and has no data yet."""
+    buffer = new(fn, Buffer, rank)
+    buffer.type, buffer.rank, buffer.bytes, buffer.memory, buffer.event = type_code, rank, size, home, plugin(fn).ready
+    buffer.users.store(1)
+    buffer.owners.store(2)
+    call(fn, "memcpy", buffer.dims, dims, rank * WORD)
     return buffer.address
 
 
 @Procedure
-def allocate_buffer(fn: Function, type_code: Value, rank: Value, dims: Value, size: Value, home: Value) -> Value:
-    """With a block of its own, or null."""
-    buffer = Buffer(new_buffer(fn, type_code, rank, dims, size, home))
-    leave_if(buffer.address.eq(0))
-    buffer.block, buffer.outcome = blocks.acquire(fn, size), outcome(fn)
-    leave_if(buffer.block.ne(0), buffer.address)
-    call(fn, "free", buffer.address)
-    return fn.index(0)
+def release_record(fn: Function, address: Value) -> None:
+    leave_if(Buffer(address).owners.add(-1).ne(0))
+    events.release_event(fn, Buffer(address).event)
+    call(fn, "free", address)
 
 
 @Procedure
-def pin(fn: Function, address: Value) -> Value:
-    """Become an owner of the block, so that it outlasts a deletion on another thread. Or else give an error."""
+def use(fn: Function, address: Value) -> Value:
+    """Become a user, so that the data outlasts a deletion on another thread. Or else give an error."""
     buffer = Buffer(address)
-    with holding(plugin(fn).address):
-        result = buffer.outcome
-        with fn.when(~failed(result)):
-            blocks.retain(fn, buffer.block)
-    return select(failed(result), result, 0)
+    with locked(fn):
+        is_deleted = buffer.is_deleted.ne(0)
+        with fn.when(~is_deleted):
+            buffer.users.add(1)
+    return select(is_deleted, already_deleted(fn), 0)
+
+
+@Procedure
+def stop_using(fn: Function, address: Value) -> None:
+    buffer = Buffer(address)
+    leave_if(buffer.users.add(-1).ne(0))
+    with fn.when(~events.has_happened(buffer.event)):
+        _stop_wanting(buffer)
+    with fn.when(buffer.is_borrowed.eq(0) & buffer.data.ne(0)):
+        blocks.release(fn, buffer.data)
+    with fn.when(buffer.give_back.ne(0)):
+        call(fn, buffer.give_back, buffer.data, buffer.lender)
+    release_record(fn, address)
+
+
+def _stop_wanting(buffer: Buffer) -> None:
+    """The producer only stores `data` under the lock, and only while there are users. So it is settled after this."""
+    fn = buffer.address.fn
+    with locked(fn):
+        Event(buffer.event).wanted -= 1
+    cancel_if_abandoned(fn, buffer.event)
+
+
+@Procedure
+def cancel_if_abandoned(fn: Function, address: Value) -> None:
+    """A call is abandoned if the client began to wait for it and then dropped its results, as after Ctrl-C.
+
+    One that was never waited for runs to its end, so that a loop that times calls still times them.
+    """
+    event, inputs, count = Event(address), fn.variable(fn.index(0)), fn.variable(fn.index(0))
+    with locked(fn), fn.when(event.call.ne(0) & event.is_awaited.ne(0) & event.wanted.eq(0)):
+        queued = Call(event.call)
+        cancel(queued)
+        with fn.when(queued.has_started.eq(0) & queued.holds_arguments.ne(0)):
+            size = queued.argument_count * WORD
+            inputs.set(call(fn, "memcpy", allocate(fn, size + WORD), queued.address + Call.size, size))
+            count.set(queued.argument_count)
+            queued.holds_arguments = 0
+    with fn.loop(0, count.get()) as number:  # the wait was for their producers too
+        argument = Buffer(memory(inputs.get())[number])
+        Event(argument.event).is_awaited = 1
+        stop_using(fn, argument.address)
+    call(fn, "free", inputs.get())
+
+
+def cancel(queued: Call) -> None:
+    """Under the lock."""
+    queued.is_cancelled = 1
+    with queued.address.fn.when(queued.run.ne(0)):
+        driver.Run(queued.run).stopped = 1
 
 
 @Procedure
 def delete(fn: Function, address: Value) -> None:
     buffer = Buffer(address)
-    with holding(plugin(fn).address):
-        before = buffer.outcome
-        buffer.outcome = outcome(fn, Status.INVALID_ARGUMENT, "Buffer has been deleted or donated")
-        buffer.is_deleted = 1
-    with fn.when(~failed(before)):
-        blocks.release(fn, buffer.block)
+    with locked(fn):
+        was_deleted, buffer.is_deleted = buffer.is_deleted, 1
+    with fn.when(was_deleted.eq(0)):
+        stop_using(fn, address)
 
 
 @Procedure
-def discard(fn: Function, address: Value) -> None:
+def destroy(fn: Function, address: Value) -> None:
+    """The client drops its handle, so no other thread of its can be deleting the buffer."""
     leave_if(address.eq(0))
-    with fn.when(~failed(Buffer(address).outcome)):
-        blocks.release(fn, Buffer(address).block)
-    call(fn, "free", address)
+    with fn.when(Buffer(address).is_deleted.eq(0)):
+        stop_using(fn, address)
+    release_record(fn, address)
 
 
 @Procedure
-def gather(fn: Function, to: Value, source: Value, dims: Value, strides: Value, rank: Value, run: Value) -> Value:
-    """Copy a strided array of runs of `run` bytes. Gives the end of what it wrote."""
-    with fn.when(rank.eq(0)):
-        fn.leave(call(fn, "memcpy", to, source, run) + run)
-    count, stride = memory(dims)[0], memory(strides)[0]
-    for size in (1, 2, 4, 8):
-        with fn.when(rank.eq(1) & run.eq(size)):
-            with fn.loop(0, count) as i:
-                memory(to, unsigned(8 * size))[i] = memory(source + i * stride, unsigned(8 * size))[0]
-            fn.leave(to + count * size)
-    end = fn.variable(to)
-    with fn.loop(0, count) as i:
-        end.set(gather(fn, end.get(), source + i * stride, dims + WORD, strides + WORD, rank - 1, run))
-    return end.get()
-
-
-def _element_bytes(type_code: Value) -> Value:
-    """255 for a type that we do not have."""
-    sizes = np.full(max(TYPE_CODES.values()) + 1, 255, np.uint8)
-    sizes[list(TYPE_CODES.values())] = [dtype.size for dtype in TYPE_CODES]
-    return type_code.fn.table(sizes).cast(U8)[select(type_code < len(sizes), type_code, 0)].to(type_code.dtype)
+def settle_address(fn: Function, address: Value) -> Value:
+    """For a user: give the buffer its data's place now, even if its call has not begun. Gives an error, or null."""
+    buffer = Buffer(address)
+    with fn.when(buffer.data.eq(0) & buffer.is_borrowed.eq(0), rare=True):
+        with locked(fn), fn.when(buffer.data.eq(0)):
+            buffer.data = blocks.acquire(fn, buffer.bytes)
+        leave_if(buffer.data.eq(0), out_of_memory(fn))
+    return fn.index(0)
 
 
 @Procedure
-def from_host(fn: Function, address: Value) -> None:
-    args = FromHostArgs(address)
-    element, dims, strides = _element_bytes(args.type), memory(args.dims), memory(args.strides)
-    leave_if(element.eq(255), outcome(fn, Status.UNIMPLEMENTED, "thunkwright has no arrays of this element type"))
-    size, run, strided_rank = fn.variable(element), fn.variable(element), fn.variable(fn.index(0))
-    with fn.loop(0, args.rank) as from_last:
-        d = args.rank - 1 - from_last
-        with fn.when(args.stride_count.ne(0) & strided_rank.get().eq(0) & dims[d].ne(1)):
-            strided_rank.set(select(strides[d].eq(size.get()), fn.index(0), d + 1))
-        size.set(size.get() * dims[d])
-        run.set(select(strided_rank.get().eq(0), size.get(), run.get()))
-    home = fn.variable(args.memory)
-    with fn.when(args.memory.eq(0)):
-        home.set(Device(args.device).default_memory)
-    buffer = Buffer(allocate_buffer(fn, args.type, args.rank, args.dims, size.get(), home.get()))
-    leave_if(buffer.address.eq(0), out_of_memory(fn))
-    with fn.when(size.get().ne(0)):
-        gather(fn, buffer.block, args.data, args.dims, args.strides, strided_rank.get(), run.get())
-    args.buffer, args.done = buffer.address, outcome(fn)
-
-
-def _refuse_unless_row_major(layout: Layout) -> None:
-    fn = layout.address.fn
-    refusal = outcome(fn, Status.UNIMPLEMENTED, "thunkwright only copies to row-major arrays on the host")
-    leave_if(layout.is_strided.ne(0), refusal)
-    leave_if(layout.tile_count.ne(0), refusal)
-    with fn.loop(0, layout.rank) as d:
-        leave_if(memory(layout.minor_to_major)[d].ne(layout.rank - 1 - d), refusal)
+def offer_block(fn: Function, address: Value, block: Value) -> Value:
+    """From the producer: the buffer takes a share if it needs one. Gives a share of the other block that it has."""
+    buffer, other = Buffer(address), fn.variable(fn.index(0))
+    with locked(fn), fn.when(buffer.users.load().ne(0) & buffer.data.ne(block)):
+        other.set(buffer.data)
+        buffer.data = select(other.get().eq(0), block, other.get())
+        with fn.when(buffer.data.ne(0)):
+            blocks.retain(fn, buffer.data)
+    return other.get()
 
 
 @Procedure
-def to_host(fn: Function, address: Value) -> None:
-    args = ToHostArgs(address)
-    buffer = Buffer(args.buffer)
-    with fn.when(args.destination.eq(0)):
-        args.room, args.done = buffer.bytes, 0
-        fn.leave(fn.index(0))
-    with fn.when(args.layout.ne(0)):
-        _refuse_unless_row_major(Layout(args.layout))
-    leave_if(args.room < buffer.bytes, outcome(fn, Status.INVALID_ARGUMENT, "the array on the host is too small"))
-    error = pin(fn, buffer.address)
-    leave_if(error.ne(0), error)
-    call(fn, "memcpy", args.destination, buffer.block, buffer.bytes)
-    blocks.release(fn, buffer.block)
-    args.done = outcome(fn)
-
-
-@Procedure
-def copy_to_memory(fn: Function, address: Value) -> Value:
-    args = Args(address)
-    buffer = Buffer(args.handle)
-    error = pin(fn, buffer.address)
-    leave_if(error.ne(0), error)
-    copy = allocate_buffer(fn, buffer.type, buffer.rank, buffer.address + Buffer.size, buffer.bytes, args.first)
-    with fn.when(copy.ne(0)):
-        call(fn, "memcpy", Buffer(copy).block, buffer.block, buffer.bytes)
-    blocks.release(fn, buffer.block)
-    args.second = copy
-    return select(copy.eq(0), out_of_memory(fn), 0)
+def ready_event(fn: Function, address: Value) -> Value:
+    buffer = Buffer(address)
+    with fn.when(buffer.is_deleted.ne(0), rare=True):
+        event = events.new_event(fn)
+        events.finish(fn, event, already_deleted(fn))
+        fn.leave(event)
+    with fn.when(~events.has_happened(buffer.event)):
+        Event(buffer.event).is_awaited = 1
+    return events.share_event(fn, buffer.event)

@@ -1,34 +1,61 @@
-"""Running an executable.
-
-A call's scratch block holds the block of each argument on each device, and after them those of the results. The call
-is an owner of every one.
-"""
+"""The client's request to run an executable: checks, donations, and the choice between running it now and later."""
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, select
-from thunkwright.pjrt.api import ExecuteArgs, ExecuteOptions, Status
-from thunkwright.pjrt.core import buffers, python
-from thunkwright.pjrt.core.handles import Buffer, Device, Loaded, Outcome, Result, out_of_memory, outcome
-from thunkwright.runtime.core import blocks, driver
-from thunkwright.runtime.core.entry import LEAVES_OFFSET, Leaf, Plan, prepare_run
-from thunkwright.runtime.core.language import WORD, Procedure, as_int, call, leave_if, memory
+from thunkwright.pjrt.api import ONE_BIT_CODES, ExecuteArgs, ExecuteOptions, Status
+from thunkwright.pjrt.core import buffers, events, queue, running
+from thunkwright.pjrt.core.handles import Buffer, Call, Device, Loaded, Outcome, Result, locked, new, outcome, plugin
+from thunkwright.runtime.core.language import Procedure, call, leave_if, memory
+
+# A program whose last run was shorter runs on the calling thread, since handing it over and back costs about 50 µs.
+# Ctrl-C during such a run loses what was donated to it, so a program that takes donations is handed over sooner.
+LONGEST_INLINE_NS = 500_000
+_LONGEST_INLINE_WITH_DONATION_NS = 100_000
 
 
-def _list(lists: Value, device: Value) -> Value:
-    return memory(lists)[device]
+def _item(lists: Value, device: Value, number: Value) -> Value:
+    return memory(memory(lists)[device])[number]
+
+
+def _device(args: ExecuteArgs, position: Value) -> Device:
+    return Device(select(args.device.ne(0), args.device, memory(Loaded(args.executable).devices)[position]))
 
 
 @Procedure
-def pin_arguments(fn: Function, address: Value, leaves: Value) -> None:
-    args = ExecuteArgs(address)
-    count, sizes = args.argument_count, memory(Loaded(args.executable).parameter_bytes)
-    misfit = outcome(fn, Status.INVALID_ARGUMENT, "an argument does not have the size of its parameter")
-    with fn.loop(0, args.device_count) as device, fn.loop(0, count) as number:
-        buffer = Buffer(memory(_list(args.arguments, device))[number])
-        leave_if(buffer.bytes.ne(sizes[number]), misfit)
-        error = buffers.pin(fn, buffer.address)
-        leave_if(error.ne(0), error)
-        memory(leaves)[device * count + number] = buffer.block
+def take_arguments(fn: Function, address: Value, call_address: Value) -> Value:
+    """Make the call a user of each, or else of none and give an error."""
+    args, this = ExecuteArgs(address), Call(call_address)
+    loaded = Loaded(args.executable)
+    misfit = outcome(fn, Status.INVALID_ARGUMENT, "an argument does not have the size or layout of its parameter")
+    one_bit = outcome(fn, Status.INVALID_ARGUMENT, "a program cannot take int1 or uint1, which JAX lowers as bool")
+    with fn.loop(0, args.device_count) as device, fn.loop(0, args.argument_count) as number:
+        buffer = Buffer(_item(args.arguments, device, number))
+        size, order = memory(loaded.parameter_bytes)[number], memory(loaded.parameter_orders)[number]
+        leave_if(buffer.bytes.ne(size) | buffer.order.ne(order), misfit)
+        leave_if(buffer.type.eq(ONE_BIT_CODES[0]) | buffer.type.eq(ONE_BIT_CODES[1]), one_bit)
+        this.set_buffer(device * args.argument_count + number, buffer.address)
+    deleted = fn.variable(fn.index(0))
+    with locked(fn):
+        with fn.loop(0, this.argument_count) as number:
+            deleted.set(deleted.get() | this.argument(number).is_deleted)
+        with fn.when(deleted.get().eq(0)), fn.loop(0, this.argument_count) as number:
+            this.argument(number).users.add(1)
+    leave_if(deleted.get().ne(0), buffers.already_deleted(fn))
+    this.holds_arguments = 1
+    return fn.index(0)
+
+
+@Procedure
+def has_arguments_ready(fn: Function, address: Value) -> int:
+    with fn.loop(0, Call(address).argument_count) as number:
+        leave_if(~events.has_happened(Call(address).argument(number).event))
+    return 1
+
+
+@Procedure
+def wait_for_arguments(fn: Function, address: Value) -> None:
+    """Gives an error if a signal's handler raises."""
+    events.wait_until(fn, lambda: has_arguments_ready(fn, address).ne(0), polls_signals=True)
 
 
 @Procedure
@@ -38,86 +65,60 @@ def is_kept(fn: Function, options: Value, number: Value) -> None:
 
 
 @Procedure
-def take_donations(fn: Function, address: Value, leaves: Value) -> None:
-    """Delete the donated buffers. The program gets a copy of any block that somebody else can still see."""
+def delete_donated(fn: Function, address: Value) -> None:
     args = ExecuteArgs(address)
     loaded = Loaded(args.executable)
     with fn.loop(0, args.device_count) as device, fn.loop(0, loaded.donated_count) as position:
         number = memory(loaded.donated)[position]
-        leaf, size = memory(leaves) + (device * args.argument_count + number), memory(loaded.parameter_bytes)[number]
         with fn.when(is_kept(fn, args.options, number).eq(0)):
-            buffers.delete(fn, memory(_list(args.arguments, device))[number])
-        with fn.when(blocks.is_shared(leaf[0]), rare=True):
-            copy = blocks.acquire(fn, size)
-            leave_if(copy.eq(0), out_of_memory(fn))
-            call(fn, "memcpy", copy, leaf[0], size)
-            blocks.release(fn, leaf[0])
-            leaf[0] = copy
+            buffers.delete(fn, _item(args.arguments, device, number))
 
 
 @Procedure
-def run_natively(fn: Function, plan_address: Value, scratch: Value) -> Value:
-    plan, run, leaves = Plan(plan_address), driver.Run(scratch), memory(scratch + LEAVES_OFFSET)
-    with fn.loop(0, plan.result_count) as number:
-        result, leaf = Leaf.item(plan.results, number), leaves + (plan.parameter_count + number)
-        with fn.when(result.donor >= 0):
-            leaf[0] = leaves[result.donor]
-            blocks.retain(fn, leaf[0])
-        with fn.when(result.donor < 0):
-            leaf[0] = blocks.acquire(fn, result.bytes)
-            leave_if(leaf[0].eq(0), out_of_memory(fn))
-    prepare_run(fn, plan_address, scratch)
-    run.python_thread = call(fn, "PyGILState_GetThisThreadState")
-    # JAX calls from a thread of Python's that has let go of the GIL, and taking it back can cost milliseconds.
-    is_released = run.python_thread.ne(0) & as_int(call(fn, "PyGILState_Check")).eq(0)
-    with fn.when(is_released):
-        driver.drive(fn, scratch, plan.commands)
-        leave_if(run.stopped.eq(0))
-    gil, error = call(fn, "PyGILState_Ensure"), fn.variable(fn.index(0))
-    with fn.when(~is_released):
-        driver.execute(fn, scratch, plan.commands)
-    with fn.when(run.stopped.ne(0)):
-        error.set(python.report_stop(fn, scratch))
-    call(fn, "PyGILState_Release", gil)
-    return error.get()
-
-
-@Procedure
-def give_results(fn: Function, address: Value, leaves: Value, ending: Value) -> None:
-    """After a success, each block passes from `leaves` to a buffer. Otherwise the buffers only hold the error."""
-    args = ExecuteArgs(address)
-    loaded, succeeded = Loaded(args.executable), Outcome(ending).status.eq(Status.OK)
-    with fn.loop(0, args.device_count) as position:
-        device = Device(select(args.device.ne(0), args.device, memory(loaded.devices)[position]))
-        with fn.loop(0, loaded.result_count) as number:
-            result, leaf = Result.item(loaded.results, number), memory(leaves) + position * loaded.result_count + number
-            home = memory(device.memories)[result.memory_kind]
-            buffer = Buffer(buffers.new_buffer(fn, result.type, result.rank, result.dims, result.bytes, home))
-            leave_if(buffer.address.eq(0), out_of_memory(fn))
-            buffer.outcome = ending
-            with fn.when(succeeded):
-                buffer.block, leaf[0] = leaf[0], 0
-            memory(_list(args.results, position))[number] = buffer.address
-        with fn.when(args.done.ne(0)):
-            memory(args.done)[position] = ending
-
-
-@Procedure
-def execute_in(fn: Function, address: Value, scratch: Value) -> Value:
-    args, leaves = ExecuteArgs(address), scratch + LEAVES_OFFSET
+def make_results(fn: Function, address: Value, call_address: Value) -> None:
+    args, this = ExecuteArgs(address), Call(call_address)
     loaded = Loaded(args.executable)
-    for step in (pin_arguments, take_donations):
-        refusal = step(fn, address, leaves)
-        leave_if(refusal.ne(0), refusal)
-    error = fn.variable(fn.index(0))
-    with fn.when(loaded.plan.ne(0)):
-        error.set(run_natively(fn, loaded.plan, scratch))
-    with fn.when(loaded.plan.eq(0)):
-        error.set(python.serve(fn, "execute", loaded.address, leaves))
-    ending = select(error.get().eq(0), outcome(fn), error.get())
-    # An interrupted call seems to succeed, so that the first exception that the user sees is the interrupt.
-    leave_if(Outcome(ending).status > Status.CANCELLED, ending)
-    return give_results(fn, address, leaves + args.device_count * args.argument_count * WORD, ending)
+    with fn.loop(0, args.device_count) as position, fn.loop(0, loaded.result_count) as number:
+        result = Result.item(loaded.results, number)
+        home = memory(_device(args, position).memories)[result.memory_kind]
+        buffer = Buffer(buffers.new_buffer(fn, result.type, result.rank, result.dims, result.bytes, home))
+        buffer.order = result.order
+        this.set_buffer(this.argument_count + position * loaded.result_count + number, buffer.address)
+        memory(memory(args.results)[position])[number] = buffer.address
+
+
+@Procedure
+def announce(fn: Function, address: Value, call_address: Value, event: Value) -> None:
+    """Make an event that of the results, and of the whole call."""
+    args, this = ExecuteArgs(address), Call(call_address)
+    with fn.when(event.ne(plugin(fn).ready)), fn.loop(0, this.result_count) as number:
+        this.result(number).event = events.share_event(fn, event)
+    with fn.when(args.done.ne(0)), fn.loop(0, args.device_count) as position:
+        memory(args.done)[position] = events.share_event(fn, event)
+
+
+@Procedure
+def end_inline(fn: Function, address: Value, call_address: Value, error: Value) -> Value:
+    """An interrupted call seems to succeed, so that the first exception that the user sees is the interrupt."""
+    this, refusal = Call(call_address), fn.variable(error)
+    running.release_arguments(fn, call_address)
+    with fn.when(error.eq(0)):
+        announce(fn, address, call_address, plugin(fn).ready)
+    with fn.when(error.ne(0), rare=True), fn.when(Outcome(error).status.eq(Status.CANCELLED)):
+        event = events.new_event(fn)
+        events.finish(fn, event, error)
+        announce(fn, address, call_address, event)
+        events.release_event(fn, event)
+        refusal.set(0)
+    with fn.when(refusal.get().ne(0), rare=True), fn.loop(0, this.result_count) as number:
+        buffers.destroy(fn, this.result(number).address)
+    call(fn, "free", call_address)
+    return refusal.get()
+
+
+def _is_short(loaded: Loaded) -> Value:
+    limit = select(loaded.donated_count.eq(0), loaded.plan.like(LONGEST_INLINE_NS), _LONGEST_INLINE_WITH_DONATION_NS)
+    return loaded.last_nanoseconds < limit
 
 
 @Procedure
@@ -126,12 +127,29 @@ def execute_loaded(fn: Function, address: Value) -> Value:
     loaded = Loaded(args.executable)
     miscounted = args.device_count.ne(loaded.device_count) | args.argument_count.ne(loaded.parameter_count)
     leave_if(miscounted, outcome(fn, Status.INVALID_ARGUMENT, "the executable takes another number of arguments"))
-    scratch = blocks.acquire(fn, loaded.scratch_bytes)
-    leave_if(scratch.eq(0), out_of_memory(fn))
-    leaves, count = scratch + LEAVES_OFFSET, loaded.device_count * (loaded.parameter_count + loaded.result_count)
-    call(fn, "memset", leaves, 0, count * WORD)
-    error = execute_in(fn, address, scratch)
-    with fn.loop(0, count) as number, fn.when(memory(leaves)[number].ne(0)):
-        blocks.release(fn, memory(leaves)[number])
-    blocks.release(fn, scratch)
-    return error
+    arguments, results = args.device_count * args.argument_count, args.device_count * loaded.result_count
+    this = new(fn, Call, arguments + results)
+    this.loaded, this.argument_count, this.result_count = loaded.address, arguments, results
+    refusal = take_arguments(fn, address, this.address)
+    with fn.when(refusal.ne(0), rare=True):
+        call(fn, "free", this.address)
+        fn.leave(refusal)
+    make_results(fn, address, this.address)
+
+    # Any wait comes before the donations, so that Ctrl-C during it loses nothing.
+    with fn.when(loaded.is_pure.eq(0) | (_is_short(loaded) & has_arguments_ready(fn, this.address).ne(0))):
+        error = fn.variable(wait_for_arguments(fn, this.address))
+        with fn.when(error.get().eq(0)):
+            delete_donated(fn, address)
+            this.context = ExecuteOptions(args.options).context
+            error.set(running.run_call(fn, this.address))
+        fn.leave(end_inline(fn, address, this.address, error.get()))
+    lane = queue.lane_of(fn, _device(args, fn.index(0)).address)
+    interruption = queue.wait_for_room(fn, lane)
+    with fn.when(interruption.ne(0), rare=True):
+        fn.leave(end_inline(fn, address, this.address, interruption))
+    delete_donated(fn, address)
+    this.lane, this.event = lane, events.new_event(fn)
+    announce(fn, address, this.address, this.event)
+    queue.enqueue(fn, this.address)
+    return fn.index(0)

@@ -4,15 +4,15 @@ The client calls us while exceptions unwind, under locks that the GIL's holder w
 shuts down. So whatever may be called then leaves its Python work to a pending call, which runs at a safe point.
 """
 
-import numpy as np
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
-from thunkwright.pjrt.api import Args, Status
-from thunkwright.pjrt.core.handles import Loaded, out_of_memory, outcome, plugin
+from thunkwright.pjrt.core.handles import Loaded, cancellation, out_of_memory, plugin
 from thunkwright.runtime.core import driver
-from thunkwright.runtime.core.language import Procedure, Word, as_int, call, holding, leave_if
+from thunkwright.runtime.core.language import Procedure, Word, as_int, c_string, call, holding, leave_if
 
 
 @Procedure
@@ -43,7 +43,29 @@ def interruption(fn: Function) -> Value:
     It is Ctrl-C or its like, which has to reach the user as itself.
     """
     call(fn, "Py_AddPendingCall", raise_again.address(fn), take_exception(fn))
-    return outcome(fn, Status.CANCELLED, "the computation was interrupted")
+    return cancellation(fn)
+
+
+@contextmanager
+def without_gil(fn: Function) -> Iterator[None]:
+    """For a thread that may or may not hold it."""
+    thread = fn.variable(fn.index(0))
+    with fn.when(call(fn, "PyGILState_GetThisThreadState").ne(0)), fn.when(as_int(call(fn, "PyGILState_Check")).ne(0)):
+        thread.set(call(fn, "PyEval_SaveThread"))
+    yield
+    with fn.when(thread.get().ne(0)):
+        call(fn, "PyEval_RestoreThread", thread.get())
+
+
+@Procedure
+def check_signals(fn: Function) -> Value:
+    """Let Python run its signal handlers. Gives an error if one raised."""
+    leave_if(call(fn, "PyGILState_GetThisThreadState").eq(0))
+    gil, error = call(fn, "PyGILState_Ensure"), fn.variable(fn.index(0))
+    with fn.when(as_int(call(fn, "PyErr_CheckSignals")).ne(0)):
+        error.set(interruption(fn))
+    call(fn, "PyGILState_Release", gil)
+    return error.get()
 
 
 @Procedure
@@ -60,8 +82,8 @@ def free_dropped(fn: Function, unused: Value) -> None:
 
 
 @Procedure
-def destroy_executable(fn: Function, args: Value) -> None:
-    state, loaded = plugin(fn), Loaded(Args(args).handle)
+def release_executable(fn: Function, address: Value) -> None:
+    state, loaded = plugin(fn), Loaded(address)
     leave_if(loaded.address.eq(0))
     leave_if(loaded.owners.add(-1).ne(0))
     with holding(state.address):
@@ -102,7 +124,7 @@ def enter_python(fn: Function, name: Value, first: Value, second: Value) -> Valu
 
 def serve(fn: Function, name: str, first: Word, second: Word = 0) -> Value:
     """Have Python do something with two words. Gives an error, or null."""
-    return enter_python(fn, fn.table(np.frombuffer(name.encode() + b"\0", np.uint8)).address, first, second)
+    return enter_python(fn, c_string(fn, name), first, second)
 
 
 @Procedure

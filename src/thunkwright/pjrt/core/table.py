@@ -4,13 +4,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from thunkwright.codegen.function import Function
-from thunkwright.codegen.values import Value, intrinsic, select
+from thunkwright.codegen.values import Value, intrinsic
 from thunkwright.ir.dtypes import S64, U8
-from thunkwright.pjrt.api import Args, ClientCreateArgs, Status
-from thunkwright.pjrt.core import buffers, python
+from thunkwright.pjrt.api import Args, ClientCreateArgs, DefaultLayoutArgs, SerializeArgs, Status, UserDataArgs
+from thunkwright.pjrt.core import buffers, events, python, queue, transfers
 from thunkwright.pjrt.core.execute import execute_loaded
-from thunkwright.pjrt.core.handles import Buffer, Device, Loaded, Memory, Outcome, Plugin, failed, outcome, plugin
-from thunkwright.runtime.core import blocks
+from thunkwright.pjrt.core.handles import (
+    Buffer,
+    Device,
+    Event,
+    Loaded,
+    Memory,
+    Order,
+    Outcome,
+    Plugin,
+    allocate,
+    outcome,
+    plugin,
+    release_error,
+)
 from thunkwright.runtime.core.language import WORD, Procedure, Struct, Word, call, leave_if, memory
 
 _Handle = TypeVar("_Handle", bound=Struct)
@@ -53,23 +65,17 @@ def unimplemented(fn: Function, args: Value) -> Value:
     return outcome(fn, Status.UNIMPLEMENTED, "thunkwright does not implement this part of the PJRT C API")
 
 
-def _refuse_to_serialize(fn: Function, args: Value) -> Value:
-    message = "thunkwright's executables cannot be serialized: its own disk cache keeps them between runs"
-    return outcome(fn, Status.UNIMPLEMENTED, message)
-
-
-def _destroy_error(fn: Function, args: Value) -> None:
-    error = Outcome(Args(args).handle)
-    with fn.when(error.address.ne(0)), fn.when(error.is_allocated.ne(0)):
-        call(fn, "free", error.address)
-
-
-def _error_of_event(fn: Function, args: Value) -> Value:
-    return select(failed(Args(args).handle), Args(args).handle, 0)
+def _await_event(fn: Function, args: Value) -> Value:
+    events.wait_for(fn, Args(args).handle)
+    return events.error_of(Args(args).handle)
 
 
 def _call_when_ready(fn: Function, args: Value) -> None:
-    call(fn, Args(args).first, _error_of_event(fn, args), Args(args).second)
+    events.when_ready(fn, Args(args).handle, Args(args).first, Args(args).second)
+
+
+def _on_handle(procedure: Procedure) -> _Body:
+    return lambda fn, args: procedure(fn, Args(args).handle)
 
 
 def _plugin_attributes(fn: Function, args: Value) -> None:
@@ -95,10 +101,68 @@ def _delete_executable(fn: Function, args: Value) -> None:
     Loaded(Args(args).handle).is_deleted = 1
 
 
-def _block_address(fn: Function, args: Value) -> None:
+def _add_view(fn: Function, args: Value) -> Value:
+    buffer = Args(args).handle
+    refusal = buffers.use(fn, buffer)
+    leave_if(refusal.ne(0), refusal)
+    error = buffers.settle_address(fn, buffer)
+    with fn.when(error.ne(0), rare=True):
+        buffers.stop_using(fn, buffer)
+    return error
+
+
+def _data_address(fn: Function, args: Value) -> None:
+    """Whoever asks may read the data, so this waits for it."""
     buffer = Buffer(Args(args).handle)
-    leave_if(failed(buffer.outcome), buffer.outcome)
-    Args(args).first = buffer.block
+    leave_if(buffer.is_deleted.ne(0), buffers.already_deleted(fn))
+    events.wait_for(fn, buffer.event)
+    error = events.error_of(buffer.event)
+    leave_if(error.ne(0), error)
+    Args(args).first = buffer.data
+
+
+@Procedure
+def give_row_major(fn: Function, rank: Value, found: Value) -> Value:
+    with fn.when(rank >= plugin(fn).row_major_count, rare=True):
+        fn.leave(python.serve(fn, "find_row_major", rank, found))
+    memory(found)[0] = memory(plugin(fn).row_major)[rank]
+    return fn.index(0)
+
+
+def _layout_of_buffer(fn: Function, args: Value) -> Value:
+    buffer = Buffer(Args(args).handle)
+    Args(args).first = buffer.order
+    leave_if(buffer.order.ne(0))
+    return give_row_major(fn, buffer.rank, Args(args).address_of("first"))
+
+
+def _default_layout(fn: Function, args: Value) -> Value:
+    return give_row_major(fn, DefaultLayoutArgs(args).rank, DefaultLayoutArgs(args).address_of("layout"))
+
+
+def _create_context(fn: Function, args: Value) -> None:
+    Args(args).handle = allocate(fn, WORD)
+
+
+def _destroy_context(fn: Function, args: Value) -> None:
+    call(fn, "free", Args(args).handle)
+
+
+def _add_user_data(fn: Function, args: Value) -> None:
+    """All that jaxlib adds is a program's callbacks."""
+    memory(UserDataArgs(args).context)[0] = UserDataArgs(args).data
+
+
+def _serialize(fn: Function, args: Value) -> Value:
+    SerializeArgs(args).deleter = free_serialized.address(fn)
+    return python.serve(fn, "serialize", args)
+
+
+@Procedure
+def free_serialized(fn: Function, data: Value) -> None:
+    gil = call(fn, "PyGILState_Ensure")
+    call(fn, "Py_DecRef", data)
+    call(fn, "PyGILState_Release", gil)
 
 
 def _no_deleter(handle: Struct) -> list[Word]:
@@ -106,20 +170,20 @@ def _no_deleter(handle: Struct) -> list[Word]:
     return [0, nothing.address(handle.address.fn)]
 
 
-_dimensions = _getter(Buffer, lambda buffer: [buffer.address + Buffer.size, buffer.rank])
+_dimensions = _getter(Buffer, lambda buffer: [buffer.dims, buffer.rank])
 _platform_name = _getter(Device, lambda device: [plugin(device.address.fn).name, plugin(device.address.fn).name_size])
 
 _BODIES: dict[str, _Body | Procedure] = {
-    "Error_Destroy": _destroy_error,
+    "Error_Destroy": _on_handle(release_error),
     "Error_Message": _getter(Outcome, lambda error: [error.address + Outcome.size, error.message_size]),
     "Error_GetCode": _fields(Outcome, "status"),
     "Error_ForEachPayload": nothing,
     "Plugin_Initialize": nothing,
     "Plugin_Attributes": _plugin_attributes,
-    "Event_Destroy": nothing,
-    "Event_IsReady": _constants(True),
-    "Event_Error": _error_of_event,
-    "Event_Await": _error_of_event,
+    "Event_Destroy": _on_handle(events.release_event),
+    "Event_IsReady": _getter(Event, lambda event: [events.has_happened(event.address).to(S64)]),
+    "Event_Error": _await_event,
+    "Event_Await": _await_event,
     "Event_OnReady": _call_when_ready,
     "Client_Create": _create_client,
     "Client_Destroy": nothing,
@@ -133,7 +197,9 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Client_LookupAddressableDevice": _look_up_device,
     "Client_DefaultDeviceAssignment": _in_python("assign_devices"),
     "Client_Compile": _in_python("compile"),
-    "Client_BufferFromHostBuffer": buffers.from_host,
+    "Client_BufferFromHostBuffer": transfers.from_host,
+    "Client_CreateViewOfDeviceBuffer": transfers.borrow,
+    "Client_DefaultLayout": _default_layout,
     "DeviceDescription_Id": _fields(Device, "id"),
     "DeviceDescription_ProcessIndex": _constants(0),
     "DeviceDescription_Attributes": _constants(0, 0),
@@ -149,10 +215,10 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Memory_Id": _fields(Memory, "id"),
     "Memory_Kind": _fields(Memory, "kind", "kind_size"),
     "Memory_Kind_Id": _fields(Memory, "kind_id"),
-    "Memory_DebugString": _fields(Memory, "text", "text_size"),
+    "Memory_DebugString": _fields(Memory, "label", "label_size"),
     "Memory_ToString": _fields(Memory, "text", "text_size"),
     "Memory_AddressableByDevices": _getter(Memory, lambda home: [home.address + Memory.words["device"] * WORD, 1]),
-    "Executable_Destroy": python.destroy_executable,
+    "Executable_Destroy": _on_handle(python.release_executable),
     "Executable_Name": _fields(Loaded, "name", "name_size"),
     "Executable_NumReplicas": _fields(Loaded, "replicas"),
     "Executable_NumPartitions": _fields(Loaded, "partitions"),
@@ -164,9 +230,9 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Executable_OptimizedProgram": _in_python("optimized_program"),
     "Executable_GetCostAnalysis": _in_python("costs"),
     "Executable_GetCompiledMemoryStats": _in_python("memory_statistics"),
-    "Executable_Serialize": _refuse_to_serialize,
-    "Executable_DeserializeAndLoad": _refuse_to_serialize,
-    "LoadedExecutable_Destroy": python.destroy_executable,
+    "Executable_Serialize": _serialize,
+    "Executable_DeserializeAndLoad": _in_python("deserialize"),
+    "LoadedExecutable_Destroy": _on_handle(python.release_executable),
     "LoadedExecutable_GetExecutable": _share_executable,
     "LoadedExecutable_AddressableDevices": _fields(Loaded, "devices", "device_count"),
     "LoadedExecutable_AddressableDeviceLogicalIds": _fields(Loaded, "logical_ids", "device_count"),
@@ -176,8 +242,8 @@ _BODIES: dict[str, _Body | Procedure] = {
     "LoadedExecutable_Delete": _delete_executable,
     "LoadedExecutable_IsDeleted": _fields(Loaded, "is_deleted"),
     "LoadedExecutable_Execute": execute_loaded,
-    "Buffer_Destroy": lambda fn, args: buffers.discard(fn, Args(args).handle),
-    "Buffer_Delete": lambda fn, args: buffers.delete(fn, Args(args).handle),
+    "Buffer_Destroy": _on_handle(buffers.destroy),
+    "Buffer_Delete": _on_handle(buffers.delete),
     "Buffer_IsDeleted": _fields(Buffer, "is_deleted"),
     "Buffer_ElementType": _fields(Buffer, "type"),
     "Buffer_Dimensions": _dimensions,
@@ -187,14 +253,22 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Buffer_Device": _getter(Buffer, lambda buffer: [Memory(buffer.memory).device]),
     "Buffer_Memory": _fields(Buffer, "memory"),
     "Buffer_IsOnCpu": _constants(True),
-    "Buffer_ReadyEvent": _fields(Buffer, "outcome"),
-    "Buffer_ToHostBuffer": buffers.to_host,
-    "Buffer_CopyToMemory": buffers.copy_to_memory,
-    "Buffer_UnsafePointer": _block_address,
-    "Buffer_OpaqueDeviceMemoryDataPointer": _fields(Buffer, "block"),
-    "Buffer_IncreaseExternalReferenceCount": lambda fn, args: buffers.pin(fn, Args(args).handle),
-    "Buffer_DecreaseExternalReferenceCount": lambda fn, args: blocks.release(fn, Buffer(Args(args).handle).block),
+    "Buffer_ReadyEvent": _getter(Buffer, lambda buffer: [buffers.ready_event(buffer.address.fn, buffer.address)]),
+    "Buffer_ToHostBuffer": transfers.to_host,
+    "Buffer_CopyToMemory": transfers.copy_to_memory,
+    "Buffer_UnsafePointer": _data_address,
+    "Buffer_OpaqueDeviceMemoryDataPointer": _fields(Buffer, "data"),
+    "Buffer_IncreaseExternalReferenceCount": _add_view,
+    "Buffer_DecreaseExternalReferenceCount": _on_handle(buffers.stop_using),
+    "Buffer_Layout": _layout_of_buffer,
+    "Layout_Destroy": nothing,
+    "Layout_Serialize": _getter(Order, lambda order: [order.text, order.text_size, *_no_deleter(order)]),
+    "ExecuteContext_Create": _create_context,
+    "ExecuteContext_Destroy": _destroy_context,
+    "FFI_AddUserData": _add_user_data,
 }
 
 ENTRIES = {name: body if isinstance(body, Procedure) else Procedure(body, name) for name, body in _BODIES.items()}
-EXPORTS = list(dict.fromkeys([unimplemented, *ENTRIES.values()]))
+EXPORTS = list(
+    dict.fromkeys([unimplemented, queue.install_handlers, queue.before_fork, queue.in_forked_child, *ENTRIES.values()])
+)

@@ -56,7 +56,7 @@ class Command(Struct):
 
 
 class Run(Struct, alignment=64):
-    """The state of one call. Whoever makes it fills in the first five fields."""
+    """The state of one call. Whoever makes it fills in the first five fields, and clears `stopped` and `failure`."""
 
     slots = Field()
     local_end = Field()  # of participant 0. A kernel's scratch lies against it, where a guard page may follow
@@ -67,7 +67,7 @@ class Run(Struct, alignment=64):
     caller = Field()
     python_thread = Field()  # null if the caller is not Python, which is then never polled
     next_poll = Field()
-    stopped = Field()  # the call has to end: it failed, or Python has an exception set
+    stopped = Field()  # the call has to end: it failed, it was cancelled, or Python has an exception set
     failure = AtomicField()  # null, or the message of the first kernel that failed
     resume_at = Field()  # after a HOST_CALL, the number of the next command
     number = AtomicField()  # zero until a foreign function asks which run this is
@@ -197,8 +197,7 @@ def walk(fn: Function, address: Value, first: Value) -> None:
 def drive(fn: Function, address: Value, first: Value) -> Value:
     """Called without the GIL, once `python_thread` is set. Runs from `first` to an END. Not zero if it was stopped."""
     run = Run(address)
-    run.next_poll, run.stopped = 0, 0
-    run.failure.store(0)
+    run.next_poll = 0
     run.caller = select(run.python_thread.ne(0), call(fn, "pthread_self"), 0)
     run.callers_float_mode = processor.swap_float_mode(run.float_mode)
     walk(fn, address, first)

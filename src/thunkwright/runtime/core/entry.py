@@ -200,6 +200,8 @@ def prepare_run(fn: Function, plan_address: Value, scratch: Value) -> None:
     run.slots, run.local_end = scratch + plan.slots_offset, scratch + plan.local_end_offset
     run.local_stride, run.threads, run.float_mode = plan.local_stride, plan.threads, plan.float_mode
     run.number.store(0)
+    run.stopped = 0
+    run.failure.store(0)
     pairs, slots = memory(plan.slots), memory(run.slots)
     with fn.loop(0, plan.slot_count) as slot:
         slots[slot] = bases[pairs[2 * slot]] + pairs[2 * slot + 1]

@@ -18,7 +18,7 @@ HUGE_PAGE = 2 << 20
 EVERY_WAITER = 0xFFFFFFFF
 
 _SYS_FUTEX = {"x86_64": 202, "aarch64": 98}
-_FUTEX_WAIT_BITSET_PRIVATE, _FUTEX_WAKE_BITSET_PRIVATE = 137, 138
+_FUTEX_WAIT_PRIVATE, _FUTEX_WAIT_BITSET_PRIVATE, _FUTEX_WAKE_BITSET_PRIVATE = 128, 137, 138
 _CLOCK_MONOTONIC, _CLOCK_MONOTONIC_COARSE = 1, 6
 _MADV_HUGEPAGE = 14
 _AFFINITY_WORDS = 128  # a bit for each of the most cores that Linux can have
@@ -39,10 +39,27 @@ def sleep_while(address: Value, value: Value, group: Word = EVERY_WAITER) -> Non
     call(fn, "syscall", _SYS_FUTEX[fn.target.architecture], address, _FUTEX_WAIT_BITSET_PRIVATE, value, 0, 0, group)
 
 
+def doze_while(address: Value, value: Value, milliseconds: int) -> None:
+    """As `sleep_while`, for less than a second."""
+    fn, time = address.fn, address.fn.stack(S64, 2)
+    time[0], time[1] = 0, milliseconds * 1_000_000
+    call(fn, "syscall", _SYS_FUTEX[fn.target.architecture], address, _FUTEX_WAIT_PRIVATE, value, time.address, 0, 0)
+
+
 def wake(address: Value, groups: Word = EVERY_WAITER) -> None:
     """Wake the sleepers on `address` whose group has a bit in common with the 32 of `groups`."""
     fn, everyone = address.fn, 0x7FFFFFFF
     call(fn, "syscall", _SYS_FUTEX[fn.target.architecture], address, _FUTEX_WAKE_BITSET_PRIVATE, everyone, 0, 0, groups)
+
+
+def wake_one(address: Value) -> None:
+    fn = address.fn
+    call(fn, "syscall", _SYS_FUTEX[fn.target.architecture], address, _FUTEX_WAKE_BITSET_PRIVATE, 1, 0, 0, EVERY_WAITER)
+
+
+def at_fork(before: Value, in_parent: Value, in_child: Value) -> None:
+    """`pthread_atfork` itself is in the static part of glibc, where loaded code cannot find it."""
+    call(before.fn, "__register_atfork", before, in_parent, in_child, 0)
 
 
 def yield_core(fn: Function) -> None:
