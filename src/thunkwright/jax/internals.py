@@ -57,7 +57,7 @@ def stablehlo_version() -> list[int]:
 
 
 def replace_cpu_backend(start: Callable[[], Any]) -> None:
-    """Not through `jax.extend`: importing it adds settings, and a function that JAX is tracing would be traced again."""
+    """Not through `jax.extend`: importing it adds settings, and the function being traced would be traced again."""
     xla_bridge.register_backend_factory("cpu", start, fail_quietly=False)
 
 
