@@ -96,6 +96,18 @@ def test_an_output_may_not_name_an_input(flag, given, written):
     assert Path(written).read_bytes() == before
 
 
+def test_a_page_with_no_name_replaces_only_an_earlier_one():
+    assert invoke("explain --no-run", NUMBERED) == invoke("explain --no-run", NUMBERED) == "program.html"
+    Path("program.html").write_text("precious")
+    assert "not an earlier report" in invoke("explain --no-run", NUMBERED, status=1)
+    assert Path("program.html").read_text() == "precious"
+
+
+def test_arrays_in_the_other_byte_order_are_not_misread():
+    np.savez("in.npz", w=np.array(10, ">f4"), x=np.array(1, ">f4"))
+    assert invoke("run --input in.npz", NUMBERED) == "9."
+
+
 def test_entry_picks_a_function():
     error = invoke("run", TWO_FUNCTIONS, status=1)
     assert "is the entry: first, second" in error and "--entry NAME" in error

@@ -202,3 +202,9 @@ def test_an_operand_may_be_an_element_of_a_tuple():
     for wrong in "%t#2", "%t#0#0":
         with pytest.raises(tw.Error, match="which has no element"):
             tw.parse(text.replace("%t#0", wrong))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"])
+def test_a_transform_of_an_empty_array_may_have_any_length(backend):
+    text = "ENTRY e { x = c64[0,1,0] parameter(0)  y = c64[0,1,0] fft(x), fft_type=FFT, fft_length={1,1} }"
+    assert tw.compile(text, backend)(np.zeros((0, 1, 0), np.complex64)).shape == (0, 1, 0)

@@ -10,7 +10,11 @@ import thunkwright as tw
 from thunkwright.cli import devices
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
+from thunkwright.errors import Error
 from thunkwright.files import replacing
+
+_END_OF_TITLE = " · thunkwright</title>".encode()
+_HEAD_BYTES = 1 << 14
 
 
 @command("explain")
@@ -31,6 +35,9 @@ def explain(job: Job, output: str | None, no_run: bool, seconds: float, inputs: 
     from thunkwright.tools.explain import page_of  # the other commands do not pay for the import
 
     path = output or f"{'report' if job.file == '-' else Path(job.file).stem}.html"
+    if not output and Path(path).is_file() and not _is_a_report(path):
+        problem = f"{path} is not an earlier report, and would be overwritten"
+        raise Error(problem, cause="file", remedy="name the page with -o")
 
     @functools.cache
     def arguments(executable: tw.Executable) -> dict[int, list[Any]]:
@@ -45,3 +52,8 @@ def explain(job: Job, output: str | None, no_run: bool, seconds: float, inputs: 
     with replacing(path, job.files_read(inputs)) as file:
         file.write(page.encode())
     click.echo(f"wrote {path}")
+
+
+def _is_a_report(path: str) -> bool:
+    with open(path, "rb") as file:
+        return _END_OF_TITLE in file.read(_HEAD_BYTES)

@@ -91,6 +91,8 @@ class Fft(Op):
         self.require(min(length) >= 0, "has a negative length", "fft_length")
         typed = x.dtype in (dtypes.F32, dtypes.F64) if self.fft_type == "RFFT" else x.dtype.is_complex
         self.require(typed, f"of type {self.fft_type} does not take {x}")
+        if not x.size and self.fft_type in ("FFT", "IFFT"):  # XLA takes any length for an array with no elements
+            return Shape(x.dtype, x.dims)
         halved = (*length[:-1], length[-1] and length[-1] // 2 + 1)
         takes = halved if self.fft_type == "IRFFT" else length
         self.require(x.dims[-len(length) :] == takes, f"needs last dimensions {list(takes)}, not {x}", "fft_length")
