@@ -20,6 +20,7 @@ import numpy as np
 
 from thunkwright import provenance
 from thunkwright.custom_calls.registry import PythonCall, python_function
+from thunkwright.files import termination_deferred
 from thunkwright.ir import Shape, dtypes
 from thunkwright.native.linker import Code
 from thunkwright.runtime.core.driver import Command
@@ -125,7 +126,7 @@ def write(key: str, header: Any, blobs: Sequence[Blob]) -> None:
     size = sum(map(len, parts))
     if (home := folder()) is None or size > LIMIT_BYTES // 4:
         return
-    with contextlib.suppress(OSError):
+    with termination_deferred(), contextlib.suppress(OSError):
         home.mkdir(0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(_SUFFIX, key, home)
         try:

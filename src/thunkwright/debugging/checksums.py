@@ -12,7 +12,6 @@ import numpy as np
 
 from thunkwright.debugging import files
 from thunkwright.debugging.sites import Moment, Site, Watcher
-from thunkwright.files import termination_deferred
 from thunkwright.runtime.arguments import Array
 from thunkwright.thunks.tree import Thunk
 
@@ -52,5 +51,5 @@ class LogChecksums(Watcher):
     def _append(self, moment: Moment, entry: Mapping[str, object]) -> None:
         """The file is closed each time, so that it is whole even if the next kernel ends the process."""
         path = files.numbered(self._folder, self.file_stem, int(moment.notes[_CALL]), SUFFIX)
-        with termination_deferred(), files.writing_in(self._folder), path.open("a", encoding="utf-8") as file:
+        with files.writing_in(self._folder), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
