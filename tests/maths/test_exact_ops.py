@@ -93,8 +93,6 @@ def test_ops(dtype):
     for op, options in zip(EXACT, variants(dtype.name), strict=False):
         if result := result_type(op, dtype):
             operands = [samples(dtype, 3000, rng) for _ in range(op.arity)]
-            if dtype.is_complex and isinstance(op, ops.Compare | ops.Maximum | ops.Minimum | ops.Clamp):
-                operands = [np.nan_to_num(x) + 0 for x in operands]
             check(op, operands, result, **options)
 
 

@@ -22,6 +22,7 @@ def assert_folding_changes_nothing(build, *values):
     results = tw.compile(Module("m", b.computation))(*values)
     pairs = zip(given, results, results[len(given) :], strict=False)
     assert [x.op.opcode for x, run, folded in pairs if run.tobytes() != folded.tobytes()] == []
+    return results
 
 
 @pytest.mark.parametrize("dtype", [dtypes.F16, dtypes.F32, dtypes.F64, dtypes.C128], ids=str)
@@ -49,3 +50,11 @@ def test_sums_and_products():
         ]
 
     assert_folding_changes_nothing(build, numbers(dtypes.F32, 20, 20), np.arange(20, dtype=np.int32) % 2)
+
+
+def test_a_complex_nan_wins():
+    x, y = np.meshgrid(*[np.complex64([1 + 2j, 1 - 2j, complex(np.nan, 0), complex(0, np.nan), 3])] * 2)
+    results = assert_folding_changes_nothing(
+        lambda b, *xs: [b.add(ops.Maximum(), *xs), b.add(ops.Minimum(), *xs)], x, y
+    )
+    assert (np.isnan(results) == np.isnan(x + y)).all()

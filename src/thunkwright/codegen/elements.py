@@ -105,8 +105,8 @@ _COMPLEX: Rules = {
     ops.Negate: complexes.negate,
     ops.Abs: complexes.absolute,
     ops.Sign: complexes.sign,
-    ops.Maximum: lambda a, b: select(_compare("GE", a, b), a, b),
-    ops.Minimum: lambda a, b: select(_compare("LE", a, b), a, b),
+    ops.Maximum: lambda a, b: _complex_extreme("GE", a, b),
+    ops.Minimum: lambda a, b: _complex_extreme("LE", a, b),
     ops.Sqrt: complexes.sqrt,
     ops.Rsqrt: complexes.rsqrt,
     ops.Cbrt: complexes.cbrt,
@@ -211,6 +211,12 @@ def _compare(direction: str, a: Value, b: Value) -> Value:
     if direction in ("EQ", "NE"):
         return real & imaginary if direction == "EQ" else real | imaginary
     return select(a.parts[0].eq(b.parts[0]), imaginary, real)
+
+
+def _complex_extreme(direction: str, a: Value, b: Value) -> Value:
+    """A NaN in either part wins, as it does among real numbers."""
+    a_is_nan, b_is_nan = (floats.is_nan(z.parts[0]) | floats.is_nan(z.parts[1]) for z in (a, b))
+    return select(a_is_nan | (~b_is_nan & _compare(direction, a, b)), a, b)
 
 
 def _total_order_key(x: Value) -> Value:

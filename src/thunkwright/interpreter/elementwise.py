@@ -34,7 +34,7 @@ _EXACT: dict[type[ops.Op], Function] = {
     ops.Remainder: functions.remainder,
     ops.Maximum: functions.maximum,
     ops.Minimum: functions.minimum,
-    ops.Clamp: lambda low, x, high: functions.minimum(functions.maximum(x, low), high),
+    ops.Clamp: lambda low, x, high: functions.minimum(functions.maximum(low, x), high),
     ops.Negate: np.negative,
     ops.Floor: np.floor,
     ops.Ceil: np.ceil,
@@ -111,8 +111,11 @@ def _select(op: ops.Select, step: Step, which: Array, on_true: Array, on_false: 
 
 @rule(ops.Compare)
 def _compare(op: ops.Compare, step: Step, a: Array, b: Array) -> Any:
+    test = _COMPARISONS[op.direction]
+    if a.dtype.kind == "c" and op.direction not in ("EQ", "NE"):  # NumPy would let a NaN in the imaginary part decide
+        return np.where(a.real == b.real, test(a.imag, b.imag), test(a.real, b.real))
     key = total_order_key if op.total_order else widen
-    return _COMPARISONS[op.direction](key(a), key(b))
+    return test(key(a), key(b))
 
 
 @rule(ops.ShiftLeft, ops.ShiftRightLogical)
