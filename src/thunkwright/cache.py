@@ -37,7 +37,10 @@ _SUFFIX = ".twc"
 _OUR_FILES = re.compile(r"[0-9a-f]{64}\w*\.twc")
 _SCALARS = (bool, int, float, str)
 _TRIMS_PER_TURNOVER = 64
-_PLAIN_FIELDS = ("symbols", "kinds", "sizes", "parameters", "results", "parameter_names", "threads", "local_bytes")
+_PLAIN_FIELDS = (
+    "symbols", "kinds", "sizes", "parameters", "results", "parameter_names", "threads", "local_bytes",
+    "labels", "name", "devices",
+)  # fmt: skip
 
 Blob = bytes | memoryview
 

@@ -11,6 +11,7 @@ from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.custom_calls.registry import is_registered, python_function
 from thunkwright.errors import Error
 from thunkwright.ir import Module, ops
+from thunkwright.ir.groups import DeviceGrid
 from thunkwright.options import Options
 from thunkwright.runtime import host, loader
 from thunkwright.runtime.executable import Executable
@@ -39,6 +40,7 @@ def compile(request: Request) -> Executable:
         names, custom_targets = parameter_names(module), _custom_targets(module) if key else []
         program = _lower(module, options, target, progress)
         image = build_image(program, target, names, options.verify_passes, progress.show)
+        image.name, image.devices = module.name, DeviceGrid.of(module.attributes).devices
         if key and _stands_alone(image, custom_targets):
             cache.write_image(key, image, custom_targets)
         attach = functools.partial(profiling.attach_profiler, module, image, options) if is_profiled else None

@@ -1,29 +1,21 @@
 """Takes over the runs of one executable, and turns what its timers hold into a profile."""
 
-import ctypes
 import functools
 import threading
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from thunkwright import forking
-from thunkwright.debugging import timers
 from thunkwright.debugging.ceilings import measure_ceilings
 from thunkwright.debugging.profile import Event, Profile, ThunkTime, Work
 from thunkwright.debugging.shares import Accountant
-from thunkwright.debugging.timers import Entry, Sheet, Timer
-from thunkwright.emit.thunks import HostFunction
+from thunkwright.debugging.timed_table import TimedTable, Timeline
+from thunkwright.debugging.timers import Timer
 from thunkwright.interpreter import devices
 from thunkwright.ir import Module
 from thunkwright.ir.groups import DeviceGrid
-from thunkwright.runtime import host
-from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core.driver import Command, Opcode
-from thunkwright.runtime.core.language import WORD
-from thunkwright.runtime.host import address_of, aligned_zeros
 from thunkwright.runtime.image import Image
 from thunkwright.runtime.linked import Linked
 from thunkwright.thunks.tree import HostCall, Thunk
@@ -32,17 +24,6 @@ MOST_EVENTS = 50_000
 
 _python_lock = forking.Lock()
 _thread_numbers: dict[str, dict[int, int]] = {"caller": {}, "worker": {}}  # shared, so that traces can be joined
-
-
-@functools.cache
-def _timed_walk() -> tuple[int, int]:
-    """The address of the timed walk, and the nanoseconds that reading the clock takes."""
-    exports = timers.timed_walk, timers.time_the_clock
-    library = host.start().link(host.build_code(exports), exports)
-    host.add_reference(library)  # workers that it starts run its code for good
-    walk, calibrate = (library[procedure.routine.name] for procedure in exports)
-    time_the_clock = ctypes.CFUNCTYPE(ctypes.c_int64)(calibrate)
-    return walk, min(time_the_clock() for _ in range(10)) // timers.CALIBRATION_READS
 
 
 class _Total(NamedTuple):
@@ -62,44 +43,26 @@ class _Span(NamedTuple):
 
 class Recorder:
     def __init__(self, module: Module, image: Image, linked: Linked) -> None:
-        self._module, self._walks = module, [0, *image.host_calls]  # where a walk may start
+        self._module, self._walks = module, linked.walks
         self._native = {number + 1: x for number, x in image.thunks.items() if not isinstance(x, HostCall)}  # by timer
         self._ceilings = measure_ceilings(image.threads)  # now, since no thread can be started at exit
         self._devices = DeviceGrid.of(module.attributes).devices
-        self._commands = linked.commands.copy()
-        self._timers = np.zeros((self._devices, len(self._commands) + 1, Timer.size // WORD), np.int64)
-        self._entries = np.zeros((MOST_EVENTS, Entry.size // WORD), np.int64)
-        self._sheet = aligned_zeros(Sheet.size).view(np.int64)
-        walk, clock_cost = _timed_walk()
-        self._sheet[:] = Sheet.pack(
-            commands=address_of(self._commands),
-            timers=address_of(self._timers),
-            row_bytes=self._timers.strides[0],
-            devices=self._devices,
-            clock_cost=clock_cost,
-            entries=address_of(self._entries),
-            capacity=MOST_EVENTS,
-        )
+        self._thunks, self._timeline = image.thunks, Timeline(MOST_EVENTS, task_limit=MOST_EVENTS)
+        self._table = TimedTable(linked.commands.copy(), self._walks, self._devices, self._timeline)
+        self._timers = self._table.timers
         self.reset()
-        for first in self._walks:
-            own, sheet = address_of(self._commands[first]), address_of(self._sheet)
-            linked.commands[first] = Command.pack(opcode=Opcode.HAND_OVER, kernel=walk, slot=own, count=sheet)
-        linked.kept_alive.append(self)
-        for thunk in dict.fromkeys(image.host_calls.values()):
-            thunk.function = functools.partial(self._timed_in_python, thunk, thunk.function)
+        linked.commands[:] = self._table.commands
+        linked.host_call_watchers[self] = self._note_host_call  # which also keeps the timers alive
 
     def reset(self) -> None:
         """Forget the calls so far. None may be running."""
-        self._timers[...] = Timer.pack(typical=timers.LONGEST_TYPICAL_NS)
-        self._entries[: self._sheet[Sheet.words["used"]]] = 0
-        self._sheet[Sheet.words["used"]] = 0
+        self._table.reset()
+        self._timeline.clear()
         self._in_python: dict[Thunk, _Total] = {}
         self._python_spans: list[_Span] = []
 
-    def _timed_in_python(self, thunk: Thunk, function: HostFunction, *arrays: list[Array]) -> None:
-        start = time.monotonic_ns()
-        function(*arrays)
-        end = time.monotonic_ns()
+    def _note_host_call(self, command: int, start: int, end: int) -> None:
+        thunk = self._thunks[command]
         with _python_lock.held():
             runs, measured, _ = self._in_python.get(thunk, (0, 0, 0))
             self._in_python[thunk] = _Total(runs + 1, measured + end - start, 0)
@@ -137,11 +100,9 @@ class Recorder:
         return [_Total(*row) for row in np.maximum(rows, 0).tolist()]
 
     def _native_spans(self) -> Iterator[_Span]:
-        first = address_of(self._timers)
-        for timer, thread, start, end, is_task in self._entries[: self._sheet[Sheet.words["used"]]].tolist():
-            device, number = divmod((timer - first) // Timer.size, self._timers.shape[1])
-            if timer:  # or else it is still being written
-                yield _Span(self._native.get(number), device, thread, start, end, bool(is_task))
+        for timer, thread, start, end, is_task in self._timeline:
+            device, number = self._table.locate(timer)
+            yield _Span(self._native.get(number), device, thread, start, end, bool(is_task))
 
     def _events(self) -> list[Event]:
         spans = [*self._native_spans(), *self._python_spans]

@@ -7,7 +7,7 @@ then, and each such timing stands for the runs that went untimed before it. Ever
 from collections.abc import Callable
 
 from thunkwright.codegen.function import Function
-from thunkwright.codegen.values import Value, intrinsic
+from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.devices.messages import Link, current_link
 from thunkwright.ir.dtypes import PRED, S64, U8
 from thunkwright.runtime.core import linux, threads
@@ -42,6 +42,13 @@ class Entry(Struct):
     is_task = Field()
 
 
+class Log(Struct):
+    entries = Field()
+    capacity = Field()
+    task_limit = Field()  # once this many entries are used, the rest are kept for commands
+    used = AtomicField(at=128)  # on a cache line of its own, since every thread writes it
+
+
 class Sheet(Struct):
     """Each device has a row of timers: a first one, and then one for each command.
 
@@ -53,13 +60,8 @@ class Sheet(Struct):
     row_bytes = Field()
     devices = Field()
     clock_cost = Field()
-    entries = Field()
-    capacity = Field()
-    used = AtomicField(at=128)  # on a cache line of its own, since every thread writes it
-
-    @property
-    def has_room(self) -> Value:
-        return self.used.load() < self.capacity
+    runs_in_full = Field()  # this many runs of each command are all timed, with their tasks, however short
+    log = Field()
 
 
 class _TimedJob(Struct):
@@ -73,11 +75,11 @@ class _TimedJob(Struct):
 
 @Procedure
 def log_entry(fn: Function, sheet_address: Value, timer: Value, start: Value, end: Value, is_task: Value) -> None:
-    sheet = Sheet(sheet_address)
-    leave_if(~sheet.has_room)
-    number = sheet.used.add(1) - 1
-    leave_if(number >= sheet.capacity)
-    entry = Entry.item(sheet.entries, number)
+    log = Log(Sheet(sheet_address).log)
+    leave_if(log.used.load() >= log.capacity)
+    number = log.used.add(1) - 1
+    leave_if(number >= log.capacity)
+    entry = Entry.item(log.entries, number)
     entry.thread, entry.start, entry.end, entry.is_task = call(fn, "pthread_self"), start, end, is_task
     entry.timer = timer
 
@@ -105,7 +107,8 @@ def stop_timer(fn: Function, sheet_address: Value, timer_address: Value, start: 
     timer.estimated += timer.skipping * bounded
     timer.typical = intrinsic("smax", bounded, timer.typical - (timer.typical >> 2))
     at_least = intrinsic("smax", timer.typical - clock_cost, _SHORTEST_NS)  # the clock's jitter is about its cost
-    timer.skipping = timer.to_skip = fn.index(ALWAYS_TIMED_NS) / at_least
+    is_sampled = timer.runs >= Sheet(sheet_address).runs_in_full
+    timer.skipping = timer.to_skip = select(is_sampled, fn.index(ALWAYS_TIMED_NS) / at_least, 0)
     log_entry(fn, sheet_address, timer_address, start, end, 0)
 
 
@@ -135,7 +138,8 @@ def _timed(sheet: Sheet, timer: Timer, job: threads.Job | None, work: Callable[[
 def _time_tasks(sheet: Sheet, timer: Timer, job: threads.Job) -> None:
     fn = sheet.address.fn
     timed = _TimedJob(fn.stack(U8, _TimedJob.size).address.to(S64))
-    with fn.when((timer.runs < _RUNS_WITH_TASKS) & sheet.has_room):
+    log, is_early = Log(sheet.log), timer.runs < intrinsic("smax", sheet.runs_in_full, _RUNS_WITH_TASKS)
+    with fn.when(is_early & (log.used.load() < log.task_limit)):
         timed.kernel, timed.arguments, timed.sheet, timed.timer = (
             job.kernel,
             job.arguments,

@@ -7,6 +7,7 @@ from typing import Any
 
 from thunkwright.debugging.profile import Profile, ThunkTime
 from thunkwright.debugging.tables import main_ops
+from thunkwright.runtime.image import label_of
 
 VERSION = 1
 
@@ -17,7 +18,7 @@ def trace_text(profiles: Sequence[Profile]) -> str:
     for profile in profiles:
         details = {time.thunk: _details(time) for time in profile.thunks}
         for event in profile.events:
-            name = event.thunk.annotation or type(event.thunk).__name__ if event.thunk else profile.module.name
+            name = label_of(event.thunk) if event.thunk else profile.module.name
             events.append(
                 {
                     "name": name,

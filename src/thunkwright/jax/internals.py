@@ -13,7 +13,7 @@ with versions.relying_on(jax.__version__):
     from jax._src import config, core, distributed, source_info_util, stages, traceback_util, xla_bridge
     from jax._src.array import ArrayImpl as ArrayImpl
     from jax._src.interpreters import mlir
-    from jaxlib import _hlo, _jax, xla_client
+    from jaxlib import _hlo, _jax, _profiler, xla_client
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import stablehlo
 
@@ -32,6 +32,8 @@ with versions.relying_on(jax.__version__):
 
 _USES_OF_A_CONTEXT = 16
 _HOST = "Host"  # the CPU, to XLA's registries
+
+_profilers: list[object] = []
 
 
 def hoisted_constants(lowered: Any) -> list[Any]:
@@ -66,6 +68,13 @@ def make_client(name: str, capsule: object) -> Any:
     if not xla_client.pjrt_plugin_loaded(name):
         xla_client.load_pjrt_plugin_with_c_api(name, capsule)
     return xla_bridge.make_pjrt_c_api_client(name)
+
+
+def register_profiler(capsule: object) -> None:
+    """Of the first plugin alone: any of ours traces the whole process, and jaxlib would run them all."""
+    if not _profilers:
+        _profilers.append(capsule)
+        _profiler.register_plugin_profiler(capsule)
 
 
 def process_count() -> int:

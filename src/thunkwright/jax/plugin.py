@@ -26,6 +26,7 @@ def _start() -> Any:
     if internals.process_count() > 1:
         raise UnsupportedError("thunkwright cannot be the backend of several processes", remedy="run one process")
     count = _device_count()
+    internals.register_profiler(_plugin(count))
     return internals.make_client(f"thunkwright{count}", _plugin(count))
 
 

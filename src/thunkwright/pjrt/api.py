@@ -61,6 +61,11 @@ EXTENSIONS = {
     ],
     5: ["FFI_RegisterType", "FFI_AddUserData", "FFI_RegisterHandler"],
 }
+PROFILER_EXTENSION = 1  # it points to a table of its own, of these
+PROFILER_FUNCTIONS = [
+    "Error_Destroy", "Error_Message", "Error_GetCode",
+    "Profiler_Create", "Profiler_Destroy", "Profiler_Start", "Profiler_Stop", "Profiler_CollectData",
+]  # fmt: skip
 
 _TYPE_NAMES = """
 invalid pred s8 s16 s32 s64 u8 u16 u32 u64 f16 f32 f64 bf16 c64 c128 f8e5m2 f8e4m3fn f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz
@@ -208,6 +213,15 @@ class ToHostArgs(Struct):
     destination = Field()
     room = Field()
     done = Field()
+
+
+class ProfilerCreateArgs(Struct):
+    profiler = Field(at=24)
+
+
+class CollectArgs(Struct):
+    data = Field(at=16)
+    data_size = Field()
 
 
 class ExecuteArgs(Struct):

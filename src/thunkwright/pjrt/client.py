@@ -95,11 +95,15 @@ class _Client:
     def _entries(self, names: Sequence[str]) -> list[int]:
         return [self._address(table.ENTRIES.get(name, table.unimplemented)) if name else 0 for name in names]
 
+    def _with_size(self, words: Sequence[int]) -> int:
+        """A struct that starts with its own size."""
+        return self._arena.array([(1 + len(words)) * WORD, *words])
+
     def _table(self) -> int:
-        extensions = 0
+        profiler = self._with_size([0, *self._entries(api.PROFILER_FUNCTIONS)])
+        extensions = self._with_size([api.PROFILER_EXTENSION, 0, profiler, 0])
         for kind, names in api.EXTENSIONS.items():
-            words = [kind, extensions, *self._entries(names)]
-            extensions = self._arena.array([(1 + len(words)) * WORD, *words])
+            extensions = self._with_size([kind, extensions, *self._entries(names)])
         major, minor = api.VERSION
         head = [extensions, _VERSION_BYTES, 0, major | minor << 32]
         size = (1 + len(head) + len(api.FUNCTIONS)) * WORD
@@ -153,6 +157,21 @@ class _Client:
         self._require_devices(args["count"])
         ids = np.arange(args["count"], dtype=np.int32)
         ctypes.memmove(args["ids"], ids.tobytes(), ids.nbytes)
+
+    def create_tracer(self, address: int, _: int) -> None:
+        from thunkwright.pjrt.tracer import Tracer  # only a traced process pays for the import
+
+        self._tracer = Tracer()
+        Record(api.ProfilerCreateArgs, address).set(profiler=id(self._tracer))
+
+    def start_trace(self, *_: int) -> None:
+        self._tracer.trace.start()
+
+    def stop_trace(self, *_: int) -> None:
+        self._tracer.trace.stop()
+
+    def collect_trace(self, address: int, _: int) -> None:
+        self._tracer.collect(address)
 
     def find_order(self, address: int, found: int) -> None:
         layout = Record(api.Layout, address)

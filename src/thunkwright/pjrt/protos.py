@@ -1,4 +1,4 @@
-"""Protocol buffers: the two that the plugin writes, and a reader for any."""
+"""Protocol buffers: two that the plugin writes, and a writer and a reader for any."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,15 @@ def module_with_config(module: bytes, signed: bytes, replicas: int, partitions: 
     """An HloModuleProtoWithConfig. The config has the signature of the module `signed`."""
     config = _field(1, dict(fields(signed))[4]) + _field(4, replicas) + _field(5, partitions)
     return _field(1, module) + _field(2, config)
+
+
+def message(**numbered: int | str | bytes | list[bytes]) -> bytes:
+    """`f3=x` sets field 3. A list is a repeated field."""
+    parts = []
+    for name, given in numbered.items():
+        for value in given if isinstance(given, list) else [given]:
+            parts.append(_field(int(name[1:]), value.encode(errors="replace") if isinstance(value, str) else value))
+    return b"".join(parts)
 
 
 def _varint(number: int) -> bytes:

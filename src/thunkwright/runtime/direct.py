@@ -45,7 +45,9 @@ def make_builtin(image: Image, linked: Linked) -> Callable[..., Any]:
         refuse=keep(functools.partial(_refuse, sum(image.sizes))),
         **layout,
     )
-    return linked.host.builtin(np.array(plan, np.int64), *kept)
+    words = np.array(plan, np.int64)
+    linked.table = words[Plan.words["commands"] :][:1]
+    return linked.host.builtin(words, *kept)
 
 
 def lay_out_call(image: Image, constant_offsets: dict[int, int]) -> tuple[Array, dict[str, int]]:

@@ -35,6 +35,9 @@ class Image:
     result_shape: Shape
     threads: int
     local_bytes: int  # the most that any kernel needs
+    labels: list[str]  # what a trace calls each command
+    name: str = ""  # of the module
+    devices: int = 1
     thunks: dict[int, Thunk] = field(default_factory=dict)  # by the number of their command. They are not stored
 
     @property
@@ -48,6 +51,10 @@ class Image:
     @property
     def temp_bytes(self) -> int:
         return self.bytes_of("temp") + self.threads * self.local_bytes
+
+
+def label_of(thunk: Thunk) -> str:
+    return thunk.annotation or type(thunk).__name__
 
 
 def build_image(
@@ -84,5 +91,6 @@ def build_image(
         result_shape=program.result_shape,
         threads=thread_count,
         local_bytes=max(kernels.local_bytes, default=0),
+        labels=[label_of(table.thunks[n]) if n in table.thunks else "" for n in range(len(commands))],
         thunks=table.thunks,
     )

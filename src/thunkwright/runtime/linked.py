@@ -1,6 +1,7 @@
 """An image, linked into this process: what the native entry and the plain executor both need."""
 
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from thunkwright.options import Options
 from thunkwright.runtime.arguments import Signature
 from thunkwright.runtime.core import driver, processor
 from thunkwright.runtime.core.driver import Command
-from thunkwright.runtime.host import Host, aligned_zeros
+from thunkwright.runtime.host import Host, address_of, aligned_zeros
 from thunkwright.runtime.image import Image
 from thunkwright.target import Target
 
@@ -33,7 +34,10 @@ class Linked:
 
     def __init__(self, image: Image, host: Host, target: Target, options: Options) -> None:
         self.host = host
-        self.kept_alive: list[object] = []  # whatever else the commands have been made to point at
+        self.name, self.labels, self.devices = image.name, image.labels, image.devices
+        self.walks = [0, *image.host_calls]  # the commands at which the driver may start
+        # Each is told the number of a host call's command, and when the call started and ended.
+        self.host_call_watchers: dict[object, Callable[[int, int, int], None]] = {}
         self.signature = Signature(image.parameter_names, image.parameter_shapes, options.donate, image.result_shape)
         self.donated = [
             number in options.donate for number, shape in enumerate(image.parameter_shapes) for _ in shape.leaves()
@@ -47,8 +51,25 @@ class Linked:
         self.commands = image.commands.copy()
         kernels = self.commands[:, Command.words["kernel"]]
         kernels[:] = np.array([*addresses, host.address(driver.copy_part)])[kernels]  # COPY_KERNEL picks the last
+        # One word, from which each call takes the address of its commands. A trace swaps it while others run.
+        self.table = np.array([address_of(self.commands)], np.int64)
 
         self.constant_offsets, size = lay_out(image, ("constant", "state"))
         self.constants = aligned_zeros(size)
         for index, contents in image.contents.items():
             self.constants[self.constant_offsets[index] :][: contents.size] = contents
+
+
+_loaded: weakref.WeakValueDictionary[int, Linked] = weakref.WeakValueDictionary()
+load_watchers: list[Callable[[Linked], None]] = []
+
+
+def announce(linked: Linked) -> None:
+    """Once it is ready to run."""
+    _loaded[id(linked)] = linked
+    for watcher in load_watchers.copy():
+        watcher(linked)
+
+
+def all_loaded() -> list[Linked]:
+    return [linked for reference in _loaded.valuerefs() if (linked := reference())]

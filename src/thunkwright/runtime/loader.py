@@ -12,7 +12,7 @@ from thunkwright.runtime.direct import make_builtin
 from thunkwright.runtime.executable import Executable
 from thunkwright.runtime.image import Image
 from thunkwright.runtime.limits import require_memory
-from thunkwright.runtime.linked import Linked
+from thunkwright.runtime.linked import Linked, announce
 from thunkwright.runtime.stepping import Stepper
 from thunkwright.target import Target, runs_here
 from thunkwright.thunks.tree import Sequential
@@ -38,6 +38,7 @@ def load(
         attach(linked)
     needs_python = image.host_calls or options.guard_pages
     call = Stepper(image, linked, options.guard_pages) if needs_python else make_builtin(image, linked)
+    announce(linked)
     return Executable(call, linked.signature, image.temp_bytes, explain)
 
 

@@ -1,6 +1,7 @@
 """The plain executor, for programs that call Python and for `guard_pages`. All else still runs natively."""
 
 import itertools
+import time
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class _Call:
             float_mode=linked.float_mode,
         )
         self._run = np.array(run, np.int64)
-        self._addresses = address_of(self._run), address_of(linked.commands)
+        self._addresses = address_of(self._run), int(linked.table[0])
 
     def run(self, host_calls: dict[int, HostCall]) -> None:
         """The driver leaves at each host call that it reaches. Loop counters are in the slots, so it can go on."""
@@ -87,8 +88,11 @@ class _Call:
             position, self._run[resume_at] = int(self._run[resume_at]), 0
             if not position:
                 return
-            thunk = host_calls[position]
+            thunk, watchers = host_calls[position], [*self._linked.host_call_watchers.values()]
+            start = time.monotonic_ns() if watchers else 0
             thunk.function([self._array(x) for x in thunk.inputs], [self._array(x, True) for x in thunk.outputs])
+            for watcher in watchers:
+                watcher(position - 1, start, time.monotonic_ns())
 
     def _array(self, where: Slice, writable: bool = False) -> Array:
         array = _view(self._buffers[where.allocation.index], where.offset, where.shape)

@@ -23,7 +23,7 @@ from thunkwright.pjrt.core.handles import (
     plugin,
     release_error,
 )
-from thunkwright.runtime.core.language import WORD, Procedure, Struct, Word, call, leave_if, memory
+from thunkwright.runtime.core.language import WORD, Procedure, Struct, Word, as_int, call, leave_if, memory
 
 _Handle = TypeVar("_Handle", bound=Struct)
 _Body = Callable[[Function, Value], Any]
@@ -165,6 +165,12 @@ def free_serialized(fn: Function, data: Value) -> None:
     call(fn, "PyGILState_Release", gil)
 
 
+def _stop_trace(fn: Function, args: Value) -> Value:
+    """A trace that is left running is stopped as Python exits."""
+    leave_if(as_int(call(fn, "Py_IsInitialized")).eq(0))
+    return python.serve(fn, "stop_trace", args)
+
+
 def _no_deleter(handle: Struct) -> list[Word]:
     """What the client is to free, and the function with which."""
     return [0, nothing.address(handle.address.fn)]
@@ -266,6 +272,11 @@ _BODIES: dict[str, _Body | Procedure] = {
     "ExecuteContext_Create": _create_context,
     "ExecuteContext_Destroy": _destroy_context,
     "FFI_AddUserData": _add_user_data,
+    "Profiler_Create": _in_python("create_tracer"),
+    "Profiler_Destroy": nothing,
+    "Profiler_Start": _in_python("start_trace"),
+    "Profiler_Stop": _stop_trace,
+    "Profiler_CollectData": _in_python("collect_trace"),
 }
 
 ENTRIES = {name: body if isinstance(body, Procedure) else Procedure(body, name) for name, body in _BODIES.items()}
