@@ -71,7 +71,7 @@ def test_a_callback_is_between_the_kernels_round_it():
     def calling(x):
         return jnp.cos(jax.pure_callback(np.sin, x, jnp.exp(x)))
 
-    calling(x := jnp.ones(5))
+    calling(x := jnp.ones(5)).block_until_ready()
     with tracing() as events:
         calling(x).block_until_ready()
     found = sorted(kernels(events, "jit_calling"), key=lambda event: event["ts"])
@@ -87,7 +87,7 @@ def test_each_device_has_a_thread():
     def total(x):
         return jnp.sin(x).sum()
 
-    total(x := jax.device_put(np.ones((8, 3), np.float32), rows))
+    total(x := jax.device_put(np.ones((8, 3), np.float32), rows)).block_until_ready()
     with tracing() as events:
         total(x).block_until_ready()
     places = {(int(event["args"]["device_ordinal"]), event["tid"]) for event in kernels(events, "jit_total")}
