@@ -1,5 +1,6 @@
 """JAX calls `initialize` in every process, so this imports nothing of thunkwright until it is asked for."""
 
+import os
 import sys
 from typing import NoReturn
 
@@ -8,6 +9,12 @@ _NAME = "thunkwright"
 
 def initialize() -> None:
     config = sys.modules["jax"].config
+    if trial := os.environ.get("THUNKWRIGHT_TRIAL"):  # `thunkwright try` chooses the backend, whatever the script does
+        from thunkwright.jax.trial import watch
+
+        platform, _, folder = trial.partition(":")
+        config.update("jax_platforms", platform)
+        watch(platform, folder)
     platforms = [name.strip() for name in (config.jax_platforms or "").split(",")]
     if _NAME not in platforms:
         return

@@ -18,9 +18,10 @@ _drafts = itertools.count()
 
 
 @contextlib.contextmanager
-def termination_deferred() -> Iterator[None]:
-    """A signal that would end the process at once ends it after the block, which should therefore be short.
+def termination_deferred() -> Iterator[Sequence[int]]:
+    """A signal that would end the process at once ends it after the block, which is given those received.
 
+    The block should be short, or else watch them.
     A handler for the whole run would not do: Python runs it only once a kernel or LLVM has returned.
     """
     received: list[int] = []
@@ -29,7 +30,7 @@ def termination_deferred() -> Iterator[None]:
     for number in fatal:
         signal.signal(number, lambda caught, _: received.append(caught))
     try:
-        yield
+        yield received
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)

@@ -1,8 +1,9 @@
 """All that we use of JAX that is not public, in one place for the day that it moves."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from thunkwright.jax import versions
 with versions.relying_on(jax.__version__):
     from jax._src import config, core, distributed, source_info_util, stages, traceback_util, xla_bridge
     from jax._src.array import ArrayImpl as ArrayImpl
-    from jax._src.interpreters import mlir
+    from jax._src.interpreters import mlir, pxla
     from jaxlib import _hlo, _jax, _profiler, xla_client
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import stablehlo
@@ -43,6 +44,15 @@ def hoisted_constants(lowered: Any) -> list[Any]:
 
 def key_implementation(aval: Any) -> Any:
     return aval.dtype._impl
+
+
+def key_data(key: Any) -> Any:
+    """Unlike the function of `jax.random`, it is never traced."""
+    return key._base_array
+
+
+def key_like(key: Any, data: Any) -> Any:
+    return type(key)(key._impl, data)
 
 
 def array_maker(aval: Any) -> Callable[[Any], Any]:
@@ -85,6 +95,41 @@ def process_count() -> int:
 def edit_compiled_text(edit: Callable[[str], str]) -> None:
     """Pass what `as_text()` of any compiled function gives through `edit`."""
     stages.Executable.as_text = lambda executable: edit(_as_text(executable))
+
+
+class CompiledProgram(NamedTuple):
+    name: str  # of the Python function
+    file: str | None
+    line: int | None
+    text: str  # with no locations, and no constants other than scalars
+    seconds: float  # that the backend took to compile it
+    run: Callable[..., Any]  # from flat arguments to a list of results
+    is_pure: bool
+    has_state: bool  # it reads references that are not among its arguments
+    is_used: Callable[[int], bool]  # of an argument, by its number
+
+
+def wrap_executables(wrap: Callable[[CompiledProgram], Callable[..., Any]]) -> None:
+    """Call what `wrap` gives in place of each program's `run`. JAX then makes every call from Python."""
+    compile_ = pxla.MeshComputation.compile
+
+    def compile_and_wrap(computation: Any, *others: Any, **named: Any) -> Any:
+        start = time.perf_counter()
+        executable = compile_(computation, *others, **named)
+        seconds, run = time.perf_counter() - start, executable.unsafe_call
+        if isinstance(run, pxla.ExecuteReplicated):  # or else it is from JAX's cache, and is wrapped already
+            info = executable._all_args_info and executable._all_args_info.debug_info
+            name, file, line = (
+                (info.func_name, info.func_filename, info.func_lineno) if info else (run.name, None, None)
+            )
+            text = computation.stablehlo().operation.get_asm(large_elements_limit=1, enable_debug_info=False)
+            is_pure = not (run.ordered_effects or run.has_unordered_effects or run.has_host_callbacks or run.mut)
+            has_state, is_used = bool(run.mut and run.mut.in_mut), run.kept_var_idx.__contains__
+            program = CompiledProgram(name, file, line, text, seconds, run, is_pure, has_state, is_used)
+            executable._unsafe_call = wrap(program)
+        return executable
+
+    pxla.MeshComputation.compile = compile_and_wrap
 
 
 class _Contexts:

@@ -59,7 +59,7 @@ def require_agreement(
     if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in expected]:
         raise Error(f"the results have other shapes or types than those of {whose}", cause="check")
     for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-        if (wrong := ~_agrees(got, wanted, tolerance)).any():
+        if (wrong := ~agrees(got, wanted, tolerance)).any():
             first = tuple(np.argwhere(wrong)[0].tolist())
             raise Error(
                 f"result {number} differs from that of {whose} in {wrong.sum()} of {wrong.size} elements: "
@@ -68,7 +68,11 @@ def require_agreement(
             )
 
 
-def _agrees(got: Array, wanted: Array, tolerance: float | None) -> Array:
+def widened(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def agrees(got: Array, wanted: Array, tolerance: float | None = None) -> Array:
     """Sums may be taken in any order, so an element that cancels is judged against the typical size."""
     dtype = dtypes.from_numpy(wanted.dtype).real
     if not dtype.is_float:
@@ -76,7 +80,7 @@ def _agrees(got: Array, wanted: Array, tolerance: float | None) -> Array:
     if tolerance is None:
         tolerance = _TOLERANCES.get(dtype) or min(0.25, 4 * float(ml_dtypes.finfo(dtype.numpy).eps))
     with np.errstate(all="ignore"):
-        got, wanted = (x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (got, wanted))
+        got, wanted = widened(got), widened(wanted)
         sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
         typical = float(np.median(sizes)) if sizes.size else 1.0
         close = np.asarray(np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True))
