@@ -44,7 +44,7 @@ def work(options: argparse.Namespace) -> None:
         import jax
 
         from benchmarks import programs, timing
-        from thunkwright.gpu.runtime.device import find_gpu
+        from thunkwright.backends.gpu.runtime.device import find_gpu
 
         jax.config.update("jax_default_matmul_precision", "highest")  # we use no TF32, so neither may XLA
         if "jax_embedded_constants_max_bytes" in jax.config.values:
@@ -167,7 +167,7 @@ def main() -> int:
         work(options)
         return 0
     start, seconds = time.monotonic(), options.minutes * 60
-    files = sorted(ROOT.glob("tests/gpu/**/test_*.py")) if options.tests is None else options.tests
+    files = sorted(ROOT.glob("tests/backends/gpu/**/test_*.py")) if options.tests is None else options.tests
     tests = run_tests(files, options.backend, start + seconds * _SHARE_OF_TESTS)
     sides, rows = time_programs(options, start + seconds)
     print("\n".join(table(tests, sides, rows)))

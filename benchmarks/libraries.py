@@ -1,14 +1,14 @@
 """Our kernels, oneDNN, XNNPACK and the default choice, on dots and convolutions. Prints a Markdown table."""
 
 import argparse
+import functools
 import os
-import statistics
 import sys
-import time
 
 import numpy as np
 
 import thunkwright as tw
+from benchmarks.timing import median_time
 
 
 def dot(m, k, n, dtype="f32", batch=None, transposed=False, dense=False):
@@ -63,15 +63,6 @@ def library_in(executable):
     return "oneDNN" if "__onednn_fusion" in text else "XNNPACK" if "__ynn_fusion" in text else "ours"
 
 
-def median_time(executable, arguments, seconds):
-    executable(*arguments)
-    times, end = [], time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or not times:
-        executable(*arguments)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def row(text, rounds, seconds):
     random = np.random.default_rng(0)
     shapes = [parameter.shape for parameter in tw.parse(text).entry.parameters]
@@ -80,7 +71,7 @@ def row(text, rounds, seconds):
     times = np.empty((rounds, len(executables)))
     for turn in times:
         for side in random.permutation(len(executables)):
-            turn[side] = median_time(executables[side], arguments, seconds)
+            turn[side] = median_time(functools.partial(executables[side], *arguments), seconds)
     ours, onednn, xnnpack, default = np.median(times, axis=0)
     behind = np.median(times[:, -1] / times[:, int(onednn < ours)])  # within a round, so that drift cancels
     _, has_onednn, has_xnnpack, _ = (library_in(executable) != "ours" for executable in executables)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "thunkwright")
@@ -43,6 +44,7 @@ OTHERS = [
     lambda x, y: jax.nn.softmax(x),
     lambda x, y: jax.random.normal(jax.random.key(0), x.shape),
 ]
+_CALLS_IN_A_BATCH = 200
 
 
 def eager_seconds() -> float:
@@ -69,6 +71,8 @@ def eager() -> None:
 
 
 def calls() -> None:
+    from benchmarks.timing import median_times  # not at the top, since eager ops have to pay for this import
+
     one, many = jax.jit(lambda x: x + 1), jax.jit(lambda xs: [x + 1 for x in xs])
     devices = jax.devices()[0], xla_client.make_cpu_client().devices()[0]
     on_host = np.ones(8, np.float32)
@@ -81,17 +85,20 @@ def calls() -> None:
         "50 arguments and results": lambda x: many([x] * 50),
     }
 
-    def microseconds(action, device) -> float:
-        with jax.default_device(device):
-            x, start = jax.device_put(on_host), time.perf_counter()
-            for _ in range(200):
-                action(x)
-            return (time.perf_counter() - start) / 200 * 1e6
+    def repeated(action, device) -> Callable[[], None]:
+        x = jax.device_put(on_host, device)
+
+        def batch() -> None:
+            with jax.default_device(device):
+                for _ in range(_CALLS_IN_A_BATCH):
+                    action(x)
+
+        return batch
 
     print("| Call | Ours (µs) | JAX's CPU backend (µs) | Ours / CPU |\n|---|--:|--:|--:|")
     for name, action in actions.items():
-        rounds = [[microseconds(action, device) for device in devices] for _ in range(25)]
-        ours, xla = np.min(rounds, axis=0)
+        times = median_times([repeated(action, device) for device in devices], rounds=9, seconds=0.02)
+        ours, xla = (seconds / _CALLS_IN_A_BATCH * 1e6 for seconds in times)
         print(f"| {name} | {ours:.1f} | {xla:.1f} | {ours / xla:.2f} |")
 
 

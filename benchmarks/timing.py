@@ -25,7 +25,7 @@ class Contest:
     widest_type: int  # bytes
 
 
-def _seconds(action: Callable[[], Any]) -> tuple[float, Any]:
+def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = action()
     return time.perf_counter() - start, result
@@ -37,7 +37,7 @@ def prepare(function: Callable[..., Any], arguments: Sequence[Any], backend: str
     flat = jax.jit(lambda *xs: jax.tree.leaves(function(*tree.unflatten(xs))), keep_unused=True)
     lowered = flat.lower(*leaves)
     text = lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True)
-    (xla_compile, theirs), (our_compile, ours) = _seconds(lowered.compile), _seconds(lambda: tw.compile(text, backend))
+    (xla_compile, theirs), (our_compile, ours) = timed(lowered.compile), timed(lambda: tw.compile(text, backend))
     placed = jax.device_put(leaves)
     given = leaves if backend == "cpu" else tw.to_device(tuple(leaves), backend)
     results = [np.asarray(result) for result in jax.tree.leaves(ours(*given))]
@@ -57,23 +57,28 @@ def prepare(function: Callable[..., Any], arguments: Sequence[Any], backend: str
     )
 
 
+def median_time(call: Callable[[], Any], seconds: float) -> float:
+    """Over about that long, after one call that warms the caches."""
+    call()
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < end:
+        times.append(timed(call)[0])
+    return statistics.median(times)
+
+
 def median_times(calls: Sequence[Callable[[], Any]], rounds: int = 3, seconds: float = 0.15) -> list[float]:
     """The calls take turns, so that a drift in the machine's speed hits them alike."""
     found: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, medians in zip(calls, found, strict=True):
             time.sleep(0.02)  # the other side's threads stop spinning
-            call()
-            times, end = [], time.perf_counter() + seconds
-            while len(times) < 2 or time.perf_counter() < end:
-                times.append(_seconds(call)[0])
-            medians.append(statistics.median(times))
+            medians.append(median_time(call, seconds))
     return [statistics.median(medians) for medians in found]
 
 
 def _fastest(text: str, *arguments: np.ndarray) -> float:
     executable = tw.compile(text)
-    return min(_seconds(lambda: executable(*arguments))[0] for _ in range(30))
+    return min(timed(lambda: executable(*arguments))[0] for _ in range(30))
 
 
 @functools.cache

@@ -9,11 +9,11 @@ import numpy as np
 import thunkwright as tw
 from fuzz.cases import Case, Tolerance, difference
 from fuzz.plans import arbitrary_gpu_plans, arbitrary_plans
-from thunkwright import expand, interpreter
+from thunkwright import interpreter
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module, verify
 from thunkwright.options import Options
-from thunkwright.passes import PassRecord, Pipeline, standard
+from thunkwright.passes import PassRecord, Pipeline, expand, standard
 from thunkwright.tools.reduce.blame import after_each_change
 from thunkwright.tools.worker import Failure
 

@@ -5,17 +5,17 @@ import random
 from collections.abc import Iterator
 from unittest import mock
 
-from thunkwright.cpu import scatters as scatter_lists
-from thunkwright.cpu.loops import schedule
-from thunkwright.cpu.matmul import convolutions, operands, tiles
+from thunkwright.backends.cpu.loops import schedule
+from thunkwright.backends.cpu.matmul import convolutions, operands, tiles
+from thunkwright.backends.gpu import fusion
+from thunkwright.backends.gpu.kernels import products, rows, scatters, sorts, teams, top_k, transposes
+from thunkwright.backends.gpu.rewrites import scatters as ordering
+from thunkwright.backends.gpu.rewrites import sorts as sorting
+from thunkwright.backends.gpu.rewrites import splits
 from thunkwright.fusion import groups, stages
+from thunkwright.fusion.loops import lower, sums
+from thunkwright.fusion.prepare import scatters as scatter_lists
 from thunkwright.fusion.tiling import Tiling, Workload
-from thunkwright.gpu import fusion
-from thunkwright.gpu.kernels import products, rows, scatters, sorts, teams, top_k, transposes
-from thunkwright.gpu.rewrites import scatters as ordering
-from thunkwright.gpu.rewrites import sorts as sorting
-from thunkwright.gpu.rewrites import splits
-from thunkwright.loops import lower, sums
 
 _Change = tuple[object, str, object]
 _SHORT_RUNS: list[_Change] = [

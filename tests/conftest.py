@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from thunkwright import provenance
-from thunkwright.native import llvm
+from thunkwright.codegen.native import llvm
+from thunkwright.support import provenance
 
 llvm.always_verify = True
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored

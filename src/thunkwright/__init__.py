@@ -1,6 +1,8 @@
 """thunkwright: a compiler for HLO and StableHLO, in Python."""
 
-from thunkwright import provenance  # noqa: F401  # first, to see the source files before any other is read
+from thunkwright.support import provenance  # first, to see the source files before any other is read
+
+# isort: split
 from thunkwright.compiler import compile, to_device
 from thunkwright.custom_calls import register_custom_call
 from thunkwright.errors import Error
@@ -8,4 +10,4 @@ from thunkwright.runtime.executable import Executable
 from thunkwright.text import load, parse
 
 __all__ = ["Error", "Executable", "compile", "load", "parse", "register_custom_call", "to_device"]
-__version__ = "0.1.0"
+__version__ = provenance.VERSION

@@ -14,7 +14,7 @@ from pathlib import Path
 
 INSTALLS = r"^(pip|uv|apt|apt-get|make|git clone) "  # every target of make sets up .venv
 NEEDS_HARDWARE = r"# needs (a GPU|GPUs|several machines)"  # which leaves out a command, or a whole Python block
-MEASURES = r"^python (-m benchmarks|benchmarks/|tools/measure_)"  # these need a quiet machine, and only get --help
+MEASURES = r"^python (-m benchmarks|benchmarks/|scripts/measure_)"  # these need a quiet machine, and only get --help
 FAILS = r"# fails"  # on a command that has to
 
 _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)

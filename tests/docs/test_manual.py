@@ -22,7 +22,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 @pytest.fixture(scope="module")
 def follow(tmp_path_factory, pytestconfig):
-    """Runs a page in a fresh folder, which holds `files/` and what a checkout offers."""
+    """Runs a page in a fresh folder, which holds `support/files/` and what a checkout offers."""
     environment = (
         os.environ
         | LOOPBACK
@@ -37,7 +37,7 @@ def follow(tmp_path_factory, pytestconfig):
 
     def run(page):
         folder = shutil.copytree(HERE / "files", tmp_path_factory.mktemp(page.stem), dirs_exist_ok=True)
-        for name in "examples", "benchmarks", "fuzz", "tools":
+        for name in "examples", "benchmarks", "fuzz", "scripts":
             shutil.copytree(CHECKOUT / name, folder / name)
         command = [sys.executable, HERE / "follow.py", page]
         return subprocess.run(

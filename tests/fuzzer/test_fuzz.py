@@ -37,7 +37,7 @@ def test_mid_size_programs_agree_with_f64(tmp_path):
 
 def test_mid_size_programs_show_an_inaccurate_sum(monkeypatch):
     judge = pytest.importorskip("fuzz.midsize.judge")
-    monkeypatch.setattr("thunkwright.loops.sums.RUN", 1 << 40)
+    monkeypatch.setattr("thunkwright.fusion.loops.sums.RUN", 1 << 40)
     monkeypatch.setattr(judge.programs, "FAMILIES", [judge.programs.running_sum])
     assert next(filter(None, (judge.check(seed, Settings(), 1 << 20) for seed in range(30)))).kind == "wrong"
 

@@ -13,9 +13,9 @@ from support.handover import EACH_LIBRARY, MATRIX, check, contents, dense_layer,
 
 import thunkwright as tw
 from thunkwright import libraries
-from thunkwright.compiler import handover
+from thunkwright.codegen.native import installed
+from thunkwright.compiler import library_choice
 from thunkwright.libraries import choice, graphs, onednn
-from thunkwright.native import installed
 from thunkwright.options import Options
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_library.py"
@@ -25,7 +25,7 @@ LAYER = dense_layer(200, 160, 200)
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.delenv("THUNKWRIGHT_OPTIONS")
-    monkeypatch.setattr(handover, "_measurements", {})
+    monkeypatch.setattr(library_choice, "_measurements", {})
     monkeypatch.setattr(installed, "registered", {})
 
 
@@ -45,7 +45,7 @@ def stopwatch(monkeypatch):
 def test_with_no_library_nothing_of_them_is_imported():
     script = (
         "import sys, thunkwright as tw\n"
-        "from thunkwright.native import installed\n"
+        "from thunkwright.codegen.native import installed\n"
         "installed._from_wheel = lambda name: ''\n"
         "tw.compile(sys.stdin.read())\n"
         "assert 'thunkwright.libraries' not in sys.modules"
@@ -158,7 +158,7 @@ def test_a_choice_is_made_once(stopwatch, cache_folder):
     tw.compile(LAYER)
     stopwatch.share = 2
     assert contents(tw.compile(LAYER.replace("bias", "offset")).module)
-    handover._measurements.clear()  # as in another process
+    library_choice._measurements.clear()  # as in another process
     assert contents(tw.compile(LAYER.replace("bias", "shift")).module)
     assert len(stopwatch.races) == 2  # alone, and with its neighbours
 

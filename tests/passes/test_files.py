@@ -6,7 +6,7 @@ import pytest
 from support.passes import assert_same_values, run
 
 from thunkwright import passes, text
-from thunkwright.expand.layouts import expand_bitcasts
+from thunkwright.passes.expand.layouts import expand_bitcasts
 
 DIVIDER = "// expect:\n"
 

@@ -131,7 +131,7 @@ def test_ctrl_c_stops_endless_loops_and_exit_is_clean_with_one_still_running():
 def test_a_child_that_is_forked_during_a_compile_collects_garbage_and_compiles(patience):
     process = in_new_process(f"""
         import gc, os, threading, thunkwright
-        thunkwright.forking._PATIENCE_SECONDS = {patience}
+        thunkwright.support.forking._PATIENCE_SECONDS = {patience}
         text = "ENTRY e {{ x = s32[] parameter(0)  ROOT y = s32[] negate(x) }}"
         inside, forked = threading.Event(), threading.Event()
         def pause(module):

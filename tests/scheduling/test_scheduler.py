@@ -9,12 +9,12 @@ from support.overlap import DOT, REDUCE, RandomProgram, group, most_in_flight, p
 
 import thunkwright as tw
 from thunkwright import compiler, passes
-from thunkwright.buffers.values import Values
 from thunkwright.cli import main
 from thunkwright.compiler.latencies import record_profile
 from thunkwright.ir import ops, verify
 from thunkwright.options import Options
 from thunkwright.scheduling import predicted_waits
+from thunkwright.scheduling.buffers.values import Values
 from thunkwright.scheduling.collectives import combine_collectives, keep_groups_together, make_collectives_asynchronous
 from thunkwright.scheduling.memory import Uses
 from thunkwright.scheduling.profile import Profile

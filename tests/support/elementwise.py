@@ -8,10 +8,10 @@ import pytest
 from thunkwright.codegen import elements
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.native import jit
 from thunkwright.codegen.values import ADDRESS
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import S64
-from thunkwright.native import jit
 from thunkwright.target import find_target, runs_here
 
 CPUS = ["host", "x86-64-v3", "x86-64-v2"]

@@ -3,12 +3,11 @@
 import numpy as np
 
 import thunkwright as tw
-from thunkwright import expand
-from thunkwright.expand.arrays import function
 from thunkwright.interpreter import evaluate
 from thunkwright.ir import Module, Shape, dtypes, verify
 from thunkwright.options import Options
-from thunkwright.passes import Pipeline
+from thunkwright.passes import Pipeline, expand
+from thunkwright.passes.expand.arrays import function
 
 
 def shape_of(array):

@@ -7,7 +7,7 @@ import numpy as np
 from support.expansion import assert_same, run_expanded, run_unexpanded
 
 import thunkwright as tw
-from thunkwright.gpu.libraries import Libraries
+from thunkwright.backends.gpu.vendor import Libraries
 from thunkwright.interpreter import evaluate
 from thunkwright.interpreter.machine import RULES
 from thunkwright.ir import Module, define, ops, verify

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import thunkwright as tw
+from thunkwright.codegen.native import installed
 from thunkwright.ir import ops
-from thunkwright.native import installed
 from thunkwright.options import Options
 
 MATRIX = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from thunkwright import interpreter
-from thunkwright.cpu import library
+from thunkwright.backends.cpu import algorithms
+from thunkwright.codegen.native import jit
 from thunkwright.ir import Module, Shape, define, dtypes, verify
-from thunkwright.native import jit
 from thunkwright.target import find_target, runs_here
 
 X86 = ["x86-64-v4", "x86-64-v3"]
@@ -61,17 +61,17 @@ def launcher(implementation, target, buffers):
 def run(module, arrays, target):
     """Prepare `module`, then run the library's ops natively and all others in the interpreter."""
     module = module.clone()
-    library.prepare.rewrite(module.entry)
+    algorithms.prepare.rewrite(module.entry)
     verify(module)
     values = dict(zip(module.entry.parameters, arrays, strict=True))
     for instr in module.entry.instructions:
         operands = [values[x] for x in instr.operands]
-        if isinstance(instr.op, library.HANDLES):
+        if isinstance(instr.op, algorithms.HANDLES):
             inputs = [guarded(x.shape) for x in instr.operands]
             for copy, operand in zip(inputs, operands, strict=True):
                 copy[...] = operand
             results = [guarded(shape) for _, shape in instr.shape.leaves()]
-            launcher(library.implement(instr, target), target, inputs + results)()
+            launcher(algorithms.implement(instr, target), target, inputs + results)()
             values[instr] = tuple(results) if instr.shape.is_tuple else results[0]
         elif instr not in values:
             values[instr] = interpreter.evaluate_instr(instr, operands)

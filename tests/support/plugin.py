@@ -52,7 +52,7 @@ def _server():
 def _serve(pipe):
     os.environ.update(JAX_PLATFORMS="thunkwright", THUNKWRIGHT_DEVICES=str(DEVICES))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    importlib.import_module("thunkwright.native.llvm").always_verify = True
+    importlib.import_module("thunkwright.codegen.native.llvm").always_verify = True
     while True:
         module, name, parameters = pipe.recv()
         faulthandler.dump_traceback_later(_SECONDS, exit=True)

@@ -60,7 +60,7 @@ def load(program, **given):
     """An executable for a program, after the standard thunk passes."""
     options = Options(**given)
     target = find_target(options.cpu, options.threads)
-    passes.standard(options)(program, passes.Context(options, target))
+    passes.Pipeline(*options.thunk_passes, passes.convert_to_command_buffers)(program, passes.Context(options, target))
     return loader.load(build_image(program, target, verify=True), target, options, lambda: (None, program.root))
 
 

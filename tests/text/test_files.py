@@ -83,7 +83,7 @@ def test_without_jax_the_error_says_what_to_install(tmp_path):
     (path := tmp_path / "program").write_bytes(b"ML\xefR\x00")
     code = "import sys; sys.modules['jax'] = None; from thunkwright.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "run", path], capture_output=True, text=True)
-    assert done.returncode == 1 and "pip install 'thunkwright[jax]'" in done.stderr
+    assert done.returncode == 1 and "pip install '.[jax]'" in done.stderr
 
 
 @pytest.mark.parametrize("generic", [False, True])

@@ -9,7 +9,8 @@ import pytest
 
 import thunkwright as tw
 from thunkwright.ir import Builder, Computation, Module, Shape, dtypes, ops
-from thunkwright.text import parser, print_computation
+from thunkwright.ir.printer import print_computation
+from thunkwright.text import parser
 
 SHARED = Path(__file__).parents[3] / "shared"
 EVERYTHING = Path(__file__).with_name("everything.hlo").read_text(encoding="utf-8")

@@ -1,6 +1,5 @@
 """Runs on the command line of a program for several devices, or of one that talks to the host."""
 
-import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,11 @@ from thunkwright.tools import values
 
 def own_rank(executable: tw.Executable) -> int | None:
     """Under MPI, the one device that this process runs."""
-    rank = executable.devices > 1 and importlib.import_module("thunkwright.devices.mpi").world()
+    if executable.devices == 1:
+        return None
+    from thunkwright.runtime.devices import mpi  # slow to import
+
+    rank = mpi.world()
     return rank.number if rank else None
 
 
@@ -27,8 +30,9 @@ def run(executable: tw.Executable, arguments: dict[int, list[Any]]) -> dict[int,
 
 def arguments(executable: tw.Executable, module: Module, paths: Sequence[str], seed: int) -> dict[int, list[Any]]:
     """With `{}` in the name of a file, each device reads its own. Random ones differ, unless they are whole arrays."""
+
     rank = own_rank(executable)
-    is_whole = executable.devices > 1 and importlib.import_module("thunkwright.expand.shards").mesh_size(module) > 1
+    is_whole = executable.devices > 1 and _has_mesh(module)
     return {
         device: values.arguments(module, [p.replace("{}", str(device)) for p in paths], seed + device * (not is_whole))
         for device in (range(executable.devices) if rank is None else [rank])
@@ -36,6 +40,7 @@ def arguments(executable: tw.Executable, module: Module, paths: Sequence[str], s
 
 
 def output_path(executable: tw.Executable, path: str) -> str:
+
     rank = own_rank(executable)
     return path if rank is None else str(Path(path).with_suffix(f".{rank}{Path(path).suffix}"))
 
@@ -56,3 +61,9 @@ def serve_host(executable: tw.Executable, module: Module, seed: int, quiet: bool
         if isinstance(op, ops.Infeed | ops.Recv | ops.Outfeed | ops.Send):
             executable.handlers[channel] = supply if isinstance(op, ops.Infeed | ops.Recv) else show
     return executable
+
+
+def _has_mesh(module: Module) -> bool:
+    from thunkwright.passes.expand.shards import mesh_size  # slow to import
+
+    return mesh_size(module) > 1

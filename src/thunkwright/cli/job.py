@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import glob
-import importlib
 import sys
 import traceback
 import types
@@ -42,8 +41,7 @@ class Job:
         table = split_settings(settings)
         wanted = _listed(names) + _listed(table.pop("passes", ""))
         if not set(wanted) <= set(passes.registered()):
-            for name in "compiler.stages", "scheduling.pipeline":  # slow, but they register the other built-in passes
-                importlib.import_module(f"thunkwright.{name}")
+            _register_built_in_passes()
         defined = {name: thing for path in plugins for name, thing in _load_plugin(path).items()}
         thunk_passes = [canonical(name) for name in _listed(table.pop("thunk_passes", ""))]
         for name in thunk_passes:
@@ -152,3 +150,9 @@ def _as_error(exception: Exception) -> Error:
     frame, line = frames[-1]
     remedy = f"this is a fault in thunkwright, at {frame.f_code.co_filename}:{line}; please report it"
     return Error(message, cause="internal", remedy=remedy)
+
+
+def _register_built_in_passes() -> None:
+    """Importing them does that, and is slow."""
+    import thunkwright.compiler.library_choice
+    import thunkwright.scheduling.overlap  # noqa: F401

@@ -30,7 +30,9 @@ def load_xla() -> Callable[..., Contender]:
     try:
         from thunkwright.tools import xla  # it imports JAX, which is optional
     except ImportError:
-        raise Error("--against xla needs JAX", cause="dependency", remedy="pip install 'thunkwright[jax]'") from None
+        raise Error(
+            "--against xla needs JAX", cause="dependency", remedy="pip install '.[jax]' in the checkout"
+        ) from None
 
     def contender(source: str, module: Module, arguments: Sequence[Any]) -> Contender:
         xla.Compiled(text.parse(WARM_UP), [np.zeros(4, np.float32)])

@@ -1,15 +1,13 @@
-"""From a module or its text to an executable. Each backend is a module here, imported on first use."""
+"""From a module or its text to an executable."""
 
-import functools
-import importlib
 from typing import Any, Protocol
 
-from thunkwright import forking
 from thunkwright.compiler.request import Request
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.options import Options, unknown
 from thunkwright.runtime.executable import Executable
+from thunkwright.support import forking
 
 __all__ = ["BACKENDS", "STAGES", "compile", "emit", "to_device"]
 
@@ -18,7 +16,12 @@ BACKENDS = ("cpu", "interpreter", *_GPU_BACKENDS)
 STAGES = ("hlo", "buffers", "thunks", "loops", "llvm", "asm")
 
 
-class _Backend(Protocol):
+# Each import within a function is of code that most programs never need, and that start-up should not pay for.
+
+
+class _Driver(Protocol):
+    """A module of this package that serves requests for a backend."""
+
     def compile(self, request: Request) -> Executable: ...
     def emit(self, request: Request, stage: str) -> str: ...
 
@@ -27,15 +30,27 @@ def compile(program: Module | str, backend: str | None = None, **options: Any) -
     """Verify and compile a module, which is left as it was, or the text of one. `Options` lists the options."""
     with forking.compiling():
         request = _request(program, backend, options)
-        if devices := request.may_involve_devices and importlib.import_module(f"{__name__}.devices"):
-            request = devices.settled(request)
-        build = _backend(request.options.backend).compile
-        if request.options.dump_to:
-            build = functools.partial(importlib.import_module(f"{__name__}.pages").with_page, build)
+        if not request.may_involve_devices:
+            return _for_one_device(request)
+        from thunkwright.compiler import devices
+
+        request = devices.with_device_count(request)
+        return devices.OnDevices(_for_one_device(request), request)
+
+
+def _for_one_device(request: Request) -> Executable:
+    build = _driver(request.options.backend).compile
+    if request.options.dump_to:
+        from thunkwright.compiler.pages import with_page
+
+        executable = with_page(build, request)
+    else:
         executable = build(request)
-        if request.may_be_dynamic:
-            executable = importlib.import_module(f"{__name__}.dynamic").with_true_sizes(executable, request)
-        return devices.OnDevices(executable, request) if devices else executable
+    if request.may_be_dynamic:
+        from thunkwright.compiler.dynamic import with_true_sizes
+
+        return with_true_sizes(executable, request)
+    return executable
 
 
 def emit(program: Module | str, stage: str, backend: str | None = None, **options: Any) -> str:
@@ -43,30 +58,44 @@ def emit(program: Module | str, stage: str, backend: str | None = None, **option
     with forking.compiling():
         request = _request(program, backend, options)
         if request.may_involve_devices:
-            request = importlib.import_module(f"{__name__}.devices").settled(request)
-        chosen = _backend(request.options.backend)
+            from thunkwright.compiler.devices import with_device_count
+
+            request = with_device_count(request)
+        driver = _driver(request.options.backend)
         if stage == "ptx" and request.options.backend not in _GPU_BACKENDS:
             raise UnsupportedError("only the cuda backend emits ptx", remedy=f"choose from {', '.join(STAGES)}")
         if stage not in (*STAGES, "ptx"):
             raise unknown("stage", stage, STAGES)
-        return chosen.emit(request, stage)
+        return driver.emit(request, stage)
 
 
 def to_device(value: Any, backend: str = "cuda", device: int = 0) -> Any:
     """An array, or nested tuples of them, on a GPU. A call that is given such an array leaves its results there."""
+    from thunkwright.backends.gpu.runtime.arrays import place
+    from thunkwright.backends.gpu.runtime.device import find_gpu
+
     if backend not in _GPU_BACKENDS:
         raise unknown("GPU backend", backend, _GPU_BACKENDS)
     if type(device) is not int or device < 0:
         raise ArgumentError(f"device cannot be {device!r}", remedy="give the number of a GPU, counted from 0")
-    arrays = importlib.import_module("thunkwright.gpu.runtime.arrays")  # only a user of GPUs pays for the import
-    return arrays.place(value, arrays.find_gpu(backend, device))
+    return place(value, find_gpu(backend, device))
 
 
 def _request(program: Module | str, backend: str | None, options: dict[str, Any]) -> Request:
     return Request(program, Options.resolve(**options if backend is None else options | {"backend": backend}))
 
 
-def _backend(name: str) -> _Backend:
-    if name not in BACKENDS:
-        raise unknown("backend", name, BACKENDS)
-    return importlib.import_module(f"{__name__}.{'cuda' if name in _GPU_BACKENDS else name}")
+def _driver(backend: str) -> _Driver:
+    if backend == "cpu":
+        from thunkwright.compiler import cpu
+
+        return cpu
+    if backend == "interpreter":
+        from thunkwright.compiler import interpreter
+
+        return interpreter
+    if backend in _GPU_BACKENDS:
+        from thunkwright.compiler import cuda
+
+        return cuda
+    raise unknown("backend", backend, BACKENDS)

@@ -1,10 +1,9 @@
-"""The `cpu` backend: native code, from the disk cache where it can."""
+"""From a request to an executable on `cpu`, through the disk cache."""
 
 import functools
 from collections.abc import Sequence
 
-from thunkwright import cache
-from thunkwright.compiler import profiling
+from thunkwright.compiler import cache, profiling
 from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, parameter_names
@@ -38,7 +37,7 @@ def compile(request: Request) -> Executable:
 
         module = request.verified_module() if isinstance(source, str) else source
         names, custom_targets = parameter_names(module), _custom_targets(module) if key else []
-        program = _lower(module, options, target, progress)
+        program = lower(module, options, target, progress)
         image = build_image(program, target, names, options.verify_passes, progress.show)
         image.name, image.devices = module.name, DeviceGrid.of(module.attributes).devices
         if key and _stands_alone(image, custom_targets):
@@ -48,28 +47,26 @@ def compile(request: Request) -> Executable:
 
 
 def emit(request: Request, stage: str) -> str:
-    from thunkwright.compiler.stages import stage_text  # as slow to import as the passes
+    from thunkwright.compiler import library_choice, lowering  # importing the passes takes longer than a cache hit
 
-    target = find_target(request.options.cpu, request.options.threads)
-    with Progress() as progress:
-        module = request.verified_module()
-        return stage_text(module, _lower(module, request.options, target, progress), target, stage)
+    backend = library_choice.cpu_backend(request.options, find_target(request.options.cpu, request.options.threads))
+    return lowering.stage_text(backend, request.verified_module(), stage)
 
 
-def _lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
-    from thunkwright.compiler.stages import lower  # importing the passes takes longer than a hit in the cache
+def lower(module: Module, options: Options, target: Target, progress: Progress) -> Program:
+    from thunkwright.compiler import library_choice, lowering
 
-    return lower(module, options, target, progress)
+    return lowering.lower(library_choice.cpu_backend(options, target), module, progress)
 
 
 def _explain(source: Module | str, options: Options, target: Target) -> tuple[Module, Sequential]:
     with Progress() as progress:
         module = Request(source, options).verified_module()
-        return module, _lower(module, options, target, progress).root
+        return module, lower(module, options, target, progress).root
 
 
 def _custom_targets(module: Module) -> list[str]:
-    """But for Python functions, which are looked up again at each load."""
+    """The custom-call targets that are fixed at compile time. Python functions are not: each load looks them up."""
     targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
     return sorted(target for target in targets if not python_function(target))
 

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunkwright.compiler.request import Request
-from thunkwright.devices import local, mpi
 from thunkwright.errors import ArgumentError, OptionError
-from thunkwright.expand.collectives import is_metadata_call
-from thunkwright.expand.shards import mesh_size
 from thunkwright.ir import Module, ops
 from thunkwright.ir.groups import DeviceGrid
 from thunkwright.options import Options
+from thunkwright.passes.expand.collectives import is_metadata_call
+from thunkwright.passes.expand.shards import mesh_size
+from thunkwright.runtime.devices import local, mpi
 from thunkwright.runtime.executable import Executable
 from thunkwright.target import find_target
 
 
-def settled(request: Request) -> Request:
+def with_device_count(request: Request) -> Request:
     """The request with the devices counted in its module, and the cores shared out among them."""
     module, options = request.verified_module(), request.options
     if DeviceGrid.of(module.attributes).devices == 1:
@@ -95,7 +95,7 @@ class _Runner:
         if self.grid.devices == 1:
             return [self.call(*arguments[0])]
         if self._backend.startswith("cuda"):
-            from thunkwright.gpu.runtime.calls import run_together  # only a user of GPUs pays for the import
+            from thunkwright.backends.gpu.runtime.calls import run_together  # only a user of GPUs pays for the import
 
             return run_together(
                 self._backend, lambda own: local.Cluster(*self._settings).run(self._one, own), arguments

@@ -4,7 +4,7 @@ from typing import Any
 
 from thunkwright import text
 from thunkwright.compiler.request import Request, parameter_names
-from thunkwright.expand.dynamic import from_static, is_dynamic, to_static
+from thunkwright.passes.expand.dynamic import from_static, is_dynamic, to_static
 from thunkwright.runtime.arguments import Signature
 from thunkwright.runtime.executable import Executable
 

@@ -12,18 +12,18 @@ import llvmlite
 import ml_dtypes
 import numpy as np
 
-import thunkwright
-from thunkwright import cache, provenance
+from thunkwright.codegen.native import installed
+from thunkwright.compiler import cache
 from thunkwright.ir import Computation, Module, Shape, ops
-from thunkwright.native import installed
 from thunkwright.options import Options
+from thunkwright.support import provenance
 from thunkwright.target import Target, find_target
 
 
 @functools.cache
 def _compiler_identity() -> str:
     """It includes our source files, so that an edited checkout never runs code from before the edit."""
-    versions = thunkwright.__version__, llvmlite.__version__, np.__version__, ml_dtypes.__version__, sys.version
+    versions = provenance.VERSION, llvmlite.__version__, np.__version__, ml_dtypes.__version__, sys.version
     scipy = importlib.util.find_spec("scipy")  # it decides the size of LAPACK's workspaces, and is slow to import
     return repr((versions, scipy and scipy.origin and os.stat(scipy.origin).st_mtime_ns, provenance.SOURCE_AT_IMPORT))
 

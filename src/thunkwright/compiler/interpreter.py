@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from thunkwright import expand
 from thunkwright.compiler.profiling import refuse_profiling
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.errors import UnsupportedError
 from thunkwright.interpreter import Interpreter, check_supported, devices
 from thunkwright.ir import Module
-from thunkwright.passes import Pipeline, lookup
+from thunkwright.passes import Pipeline, expand, lookup
 from thunkwright.runtime.arguments import Signature, nest
 from thunkwright.runtime.executable import Executable
 from thunkwright.runtime.limits import lack_of_memory, require_memory

@@ -7,11 +7,11 @@ from typing import Any
 
 from thunkwright.compiler import cpu
 from thunkwright.compiler.request import Request
-from thunkwright.devices.in_python import flattened
-from thunkwright.emit.thunks import HostFunction
 from thunkwright.ir import Instr, Module, Shape, ops
 from thunkwright.options import Options
 from thunkwright.runtime.arguments import Array, nest
+from thunkwright.runtime.devices.in_python import flattened
+from thunkwright.thunks.emitter import HostFunction
 
 _PREFIX = "thunkwright.host."  # followed by a number
 _SHARED_OPTIONS = ("cpu", "threads", "libraries", "fast_math", "flush_subnormals", "random_constants")

@@ -4,19 +4,19 @@ import dataclasses
 import re
 from collections.abc import Callable
 
-import thunkwright
 from thunkwright.compiler.request import Request
+from thunkwright.debugging.report.page import Page
 from thunkwright.errors import Error
 from thunkwright.passes.records import write_dump
-from thunkwright.report.page import Page
 from thunkwright.runtime.executable import Executable
+from thunkwright.support import provenance
 
 _NOT_RUN = "This page was written by the compile. For times, run `thunkwright explain` on the module's first dump."
 
 
 def with_page(compile: Callable[[Request], Executable], request: Request) -> Executable:
     """A compile that fails leaves a page too, of the passes that it got through."""
-    page, options = Page(thunkwright.__version__), request.options
+    page, options = Page(provenance.VERSION), request.options
 
     def write(text: Callable[[], str]) -> None:
         if page.module and re.search(options.dump_modules, page.module.name):

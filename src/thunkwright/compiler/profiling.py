@@ -100,6 +100,6 @@ def _require_cpu(options: Options) -> None:
 
 def _is_one_rank(executable: Executable) -> bool:
     """Whether this process runs one of several devices, under MPI."""
-    from thunkwright.devices import mpi  # which few programs need
+    from thunkwright.runtime.devices import mpi  # which few programs need
 
     return executable.devices > 1 and mpi.world() is not None

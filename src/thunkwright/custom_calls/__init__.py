@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from thunkwright.custom_calls import foreign, lapack, registry, sparse
 from thunkwright.custom_calls.foreign import ForeignCall
-from thunkwright.custom_calls.lapack import Plan
+from thunkwright.custom_calls.lapack import LapackPlan
 from thunkwright.custom_calls.registry import NativeCall, PythonCall, register_custom_call
 from thunkwright.custom_calls.sparse import SparseProduct
 from thunkwright.errors import Error, UnsupportedError
@@ -17,7 +17,7 @@ from thunkwright.ir import Instr, Shape, ops
 __all__ = [
     "ForeignCall",
     "NativeCall",
-    "Plan",
+    "LapackPlan",
     "PythonCall",
     "foreign_call",
     "interpret",
@@ -25,7 +25,7 @@ __all__ = [
     "resolve",
 ]
 
-Call = PythonCall | NativeCall | Plan | SparseProduct | ForeignCall
+Call = PythonCall | NativeCall | LapackPlan | SparseProduct | ForeignCall
 
 _BUILT_IN = ("lapack_", sparse.TARGET)  # how their names start. jaxlib has handlers for them, which we never call
 

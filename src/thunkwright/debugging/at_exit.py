@@ -9,7 +9,7 @@ from thunkwright.debugging import files
 from thunkwright.debugging.recorder import Recorder
 from thunkwright.debugging.tables import process_summary, process_tables
 from thunkwright.debugging.traces import trace_text
-from thunkwright.files import termination_deferred
+from thunkwright.support.files import termination_deferred
 
 _recorders: dict[Path, list[Recorder]] = {}
 os.register_at_fork(after_in_child=_recorders.clear)

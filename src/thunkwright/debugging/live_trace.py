@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from thunkwright import forking
 from thunkwright.debugging.timed_table import TimedTable, Timeline, timed_walk
 from thunkwright.interpreter import devices
 from thunkwright.runtime import linked
 from thunkwright.runtime.host import address_of
 from thunkwright.runtime.linked import Linked
+from thunkwright.support import forking
 
 MOST_SPANS = 500_000
 RUNS_IN_FULL = 1000  # of each kernel. After them a short one is sampled, so that a loop does not fill the trace

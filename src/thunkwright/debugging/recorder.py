@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from thunkwright import forking
 from thunkwright.debugging.ceilings import measure_ceilings
 from thunkwright.debugging.profile import Event, Profile, ThunkTime, Work
 from thunkwright.debugging.shares import Accountant
@@ -18,6 +17,7 @@ from thunkwright.ir import Module
 from thunkwright.ir.groups import DeviceGrid
 from thunkwright.runtime.image import Image
 from thunkwright.runtime.linked import Linked
+from thunkwright.support import forking
 from thunkwright.thunks.tree import HostCall, Thunk
 
 MOST_EVENTS = 50_000

@@ -7,8 +7,8 @@ import numpy as np
 
 from thunkwright.debugging import files
 from thunkwright.debugging.sites import Moment, Site, Watcher
-from thunkwright.files import termination_deferred
 from thunkwright.runtime.arguments import Array, storable
+from thunkwright.support.files import termination_deferred
 from thunkwright.thunks.tree import Thunk
 
 VERSION = 1

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from thunkwright.analysis import instr_cost, known_trip_count
-from thunkwright.buffers.values import only_forwards
 from thunkwright.debugging.profile import Share, Work
 from thunkwright.debugging.wording import op_label
 from thunkwright.fusion import costs
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.ir.dtypes import F32
+from thunkwright.scheduling.buffers.values import only_forwards
 from thunkwright.target import find_target
 from thunkwright.text.sources import SourceLines
 from thunkwright.thunks.tree import Copy, Thunk

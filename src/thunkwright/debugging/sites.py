@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from thunkwright.errors import OptionError
+from thunkwright.fusion.loops.storage import logical_array
 from thunkwright.interpreter import devices
 from thunkwright.ir import Instr, Module, Shape, ops
 from thunkwright.ir.dtypes import S64, U8
 from thunkwright.ir.groups import DeviceGrid
-from thunkwright.loops.storage import logical_array
 from thunkwright.options import Options
 from thunkwright.runtime.arguments import Array
 from thunkwright.text.sources import SourceLines

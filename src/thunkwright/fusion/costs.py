@@ -1,7 +1,7 @@
 """Rough costs, in cycles of one core, for the choices that fusion makes."""
 
+from thunkwright.fusion.loops import definitions
 from thunkwright.ir import Instr, ops
-from thunkwright.loops import definitions
 
 VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.DynamicSlice, ops.Iota, ops.Constant)
 

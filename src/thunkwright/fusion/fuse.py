@@ -11,11 +11,11 @@ from thunkwright.errors import PassError
 from thunkwright.fusion import reasons
 from thunkwright.fusion.dag import Node
 from thunkwright.fusion.groups import Group
+from thunkwright.fusion.loops.stage import main_instr
 from thunkwright.fusion.outline import outline
 from thunkwright.fusion.reasons import Boundary, Refusal
 from thunkwright.fusion.stages import MOST_ARRAYS, MOST_MEMBERS, Stage, StageFinder, is_fusible
 from thunkwright.ir import Builder, Computation, Instr, Module, ops
-from thunkwright.loops.stage import main_instr
 from thunkwright.passes import Context
 from thunkwright.target import Target
 
@@ -64,23 +64,28 @@ def _normalise(computation: Computation) -> None:
         if computation.is_dead(instr):
             computation.prune(instr)
         elif instr.shape.is_tuple:
-            elements = [b.add(ops.GetTupleElement(number), instr) for number in range(len(instr.shape.elements))]
-            for user in [user for user in instr.users if user not in elements]:
-                if isinstance(user.op, ops.GetTupleElement):
-                    computation.replace(user, elements[user.op.index])
-            if computation.root is instr or len(instr.users) > len(elements):
-                others = [user for user in instr.users if user not in elements]
-                computation.replace_uses(instr, whole := b.pack(elements), others)
-                computation.root = whole if computation.root is instr else computation.root
-            if not isinstance(instr.op, ops.Scatter):
-                for element in elements:
-                    computation.prune(element)
+            _name_each_result(b, instr)
         elif not instr.shape.size:
             computation.replace(instr, b.constant(np.zeros(instr.shape.dims, instr.shape.dtype.numpy)))
     for instr in computation.instructions:
         empty = any(x.shape.is_array and not x.shape.size for x in instr.operands)
         if empty and is_fusible(instr) and not isinstance(instr.op, ops.Pad | ops.Concatenate):
             raise PassError(f"{instr.name} reads an empty array, which fusion cannot take", remedy="enable simplify")
+
+
+def _name_each_result(b: Builder, instr: Instr) -> None:
+    computation = b.computation
+    elements = [b.add(ops.GetTupleElement(number), instr) for number in range(len(instr.shape.elements))]
+    for user in [user for user in instr.users if user not in elements]:
+        if isinstance(user.op, ops.GetTupleElement):
+            computation.replace(user, elements[user.op.index])
+    if computation.root is instr or len(instr.users) > len(elements):
+        others = [user for user in instr.users if user not in elements]
+        computation.replace_uses(instr, whole := b.pack(elements), others)
+        computation.root = whole if computation.root is instr else computation.root
+    if not isinstance(instr.op, ops.Scatter):
+        for element in elements:
+            computation.prune(element)
 
 
 class _Grouping:

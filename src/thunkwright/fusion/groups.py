@@ -4,16 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from thunkwright.fusion.loops import idioms, storage
 from thunkwright.fusion.stages import Stage, is_fusible
 from thunkwright.fusion.tiling import Axis, Tiling, Traffic, Workload, best_tiling
 from thunkwright.ir import Instr, ops
-from thunkwright.loops import idioms, storage
 from thunkwright.target import Target
 
 Cut = dict[Stage, int]  # an axis of the grid: which loop of each stage it cuts
 
 
-class Facts:
+class StageSummary:
     """What grouping needs to know of one stage."""
 
     def __init__(self, stage: Stage, target: Target) -> None:
@@ -105,7 +105,7 @@ def step_bytes(array: Instr, dimension: int) -> int:
 
 class Group:
     def __init__(
-        self, facts: list[Facts], cuts: list[Cut], target: Target, escapes: Callable[[Instr, list[Stage]], bool]
+        self, facts: list[StageSummary], cuts: list[Cut], target: Target, escapes: Callable[[Instr, list[Stage]], bool]
     ) -> None:
         self.facts, self.cuts = facts, cuts
         self.stages = [fact.stage for fact in facts]
@@ -119,7 +119,7 @@ class Group:
 
     @classmethod
     def of(cls, stage: Stage, target: Target, escapes: Callable[[Instr, list[Stage]], bool]) -> "Group":
-        facts = Facts(stage, target)
+        facts = StageSummary(stage, target)
         return cls([facts], [{stage: position} for position in facts.granules], target, escapes)
 
     def joined(self, other: "Group", shared: Instr | None = None) -> "Group | None":
@@ -165,7 +165,7 @@ class Group:
         pairs = zip(self.cuts, self.tiling.tiles, strict=True)
         return [(cut, tile) for cut, tile in pairs if tile < first.variables[cut[first]].extent]
 
-    def is_partial(self, fact: Facts) -> bool:
+    def is_partial(self, fact: StageSummary) -> bool:
         return any(cut[fact.stage] in fact.partial for cut, _ in self.used_cuts)
 
     def _workload(self) -> Workload:

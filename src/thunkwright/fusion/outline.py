@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from thunkwright.fusion.groups import Facts, Group
+from thunkwright.fusion.groups import Group, StageSummary
+from thunkwright.fusion.loops.plan import FusionPlan, StagePlan
 from thunkwright.ir import Builder, Computation, Instr, Shape, ops
-from thunkwright.loops.plan import Plan, StagePlan
 
 _WORTH_REUSING = 256  # bytes
 
@@ -40,11 +40,11 @@ def outline(computation: Computation, groups: list[Group]) -> list[Instr]:
     return list(inputs)
 
 
-def _producers_first(group: Group) -> list[Facts]:
-    done: dict[Facts, None] = {}
+def _producers_first(group: Group) -> list[StageSummary]:
+    done: dict[StageSummary, None] = {}
     facts = {fact.stage: fact for fact in group.facts}
 
-    def visit(fact: Facts) -> None:
+    def visit(fact: StageSummary) -> None:
         if fact not in done:
             for source in fact.ties:
                 if source in group.producers:
@@ -57,8 +57,8 @@ def _producers_first(group: Group) -> list[Facts]:
 
 
 def _body(
-    group: Group, facts: list[Facts], sources: list[Instr], position: dict[Instr, int]
-) -> tuple[Computation, Plan]:
+    group: Group, facts: list[StageSummary], sources: list[Instr], position: dict[Instr, int]
+) -> tuple[Computation, FusionPlan]:
     """Each stage gets its own copy of what it computes in passing, so the only links between stages are their roots."""
     body = Computation("")
     stored = {x: body.add(ops.Parameter(number), (), x.shape, x.name) for number, x in enumerate(sources)}
@@ -93,7 +93,7 @@ def _body(
     )
     reuses = tuple(_reuses(group, facts, sources))
     tiling = group.tiling
-    return body, Plan(tuple(tile for _, tile in cuts), tiling.tasks, int(tiling.cycles), stages, updates, reuses)
+    return body, FusionPlan(tuple(tile for _, tile in cuts), tiling.tasks, int(tiling.cycles), stages, updates, reuses)
 
 
 def _unread(body: Computation, operand: Instr) -> Instr:
@@ -101,7 +101,7 @@ def _unread(body: Computation, operand: Instr) -> Instr:
     return Builder(body).full(Shape(operand.shape.dtype, operand.shape.dims), 0)
 
 
-def _reuses(group: Group, facts: list[Facts], sources: list[Instr]) -> Iterator[tuple[int, int]]:
+def _reuses(group: Group, facts: list[StageSummary], sources: list[Instr]) -> Iterator[tuple[int, int]]:
     """A result may overwrite an operand if each element is read only by the same block, and before it is written."""
     for number, fact in enumerate(facts):
         stage = fact.stage

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from thunkwright.fusion import costs, reasons
+from thunkwright.fusion.loops import definitions, idioms
+from thunkwright.fusion.loops.index import Affine, Guarded, Index, Remainder, Var
+from thunkwright.fusion.loops.nodes import Expr
+from thunkwright.fusion.loops.plan import StageKind
+from thunkwright.fusion.loops.stage import loop_dims, main_instr
+from thunkwright.fusion.loops.views import stays_strided
 from thunkwright.ir import Computation, Instr, ops
-from thunkwright.loops import definitions, idioms
-from thunkwright.loops.index import Affine, Guarded, Index, Remainder, Var
-from thunkwright.loops.nodes import Expr
-from thunkwright.loops.plan import StageKind
-from thunkwright.loops.stage import loop_dims, main_instr
-from thunkwright.loops.views import stays_strided
 
 # LLVM's time grows faster than a function's length, and much faster than its number of buffers.
 MOST_MEMBERS = 600

@@ -7,13 +7,12 @@ from thunkwright.interpreter import (
     indexed,
     linalg,
     movement,
-    newer,
     random,
     reductions,
     sorting,
 )
 from thunkwright.interpreter.machine import Interpreter, Value, check_supported, evaluate, evaluate_instr
 
-_MODULES_WITH_RULES = (control, devices, elementwise, indexed, linalg, movement, newer, random, reductions, sorting)
+_MODULES_WITH_RULES = (control, devices, elementwise, indexed, linalg, movement, random, reductions, sorting)
 
 __all__ = ["Interpreter", "Value", "check_supported", "evaluate", "evaluate_instr"]

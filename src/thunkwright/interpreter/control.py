@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from thunkwright import cancelling
 from thunkwright.interpreter.machine import Step, Value, rule
 from thunkwright.interpreter.numbers import Array, convert
 from thunkwright.ir import Computation, Instr, ops
+from thunkwright.support import cancelling
 
 
 @rule(ops.Constant)
@@ -90,3 +90,19 @@ def _conditional(op: ops.Conditional, step: Step, selector: Array, *args: Value)
     if not 0 <= chosen < len(args):
         chosen = -1
     return step.machine.call(op.branch_computations[chosen], [args[chosen]])
+
+
+@rule(ops.Scan)
+def _scan(op: ops.Scan, step: Step, *operands: Value) -> Value:
+    split, axis = len(operands) - op.num_carries, op.dimensions[0]
+    inputs, carries = [np.moveaxis(x, axis, 0) for x in operands[:split]], operands[split:]
+    shapes = step.shape.elements or (step.shape,)
+    outputs = [np.empty(shape.dims, shape.dtype.numpy) for shape in shapes[: len(shapes) - op.num_carries]]
+    steps = range(op.length([x.shape for x in step.instr.operands], step.shape))
+    for i in reversed(steps) if op.is_reverse else steps:
+        results = step.machine.call(op.to_apply, [*[x[i, ...] for x in inputs], *carries])
+        results = results if step.shape.is_tuple else (results,)
+        for output, result in zip(outputs, results, strict=False):
+            np.moveaxis(output, axis, 0)[i, ...] = result
+        carries = results[len(outputs) :]
+    return (*outputs, *carries) if step.shape.is_tuple else (*outputs, *carries)[0]

@@ -10,7 +10,7 @@ from thunkwright.interpreter import sums
 from thunkwright.interpreter.machine import Step, Value, rule
 from thunkwright.interpreter.movement import pad, windows
 from thunkwright.interpreter.numbers import Array, convert, type_of, widen, widest
-from thunkwright.ir import DType, ops
+from thunkwright.ir import DType, dtypes, ops
 
 _PATCH_ELEMENTS = 2**23  # how much of a convolution's unfolded input may exist at once
 _DEPTH_PER_PRODUCT = 128  # a BLAS may add this many terms one after another
@@ -166,3 +166,44 @@ def _batch_norm_grad(op: ops.BatchNormGrad, step: Step, x: Array, *rest: Array) 
     normal = (_features_last(op.feature_index, x) - mean) / deviation
     dx = scale / deviation * (dy - _mean_per_feature(dy) - normal * _mean_per_feature(dy * normal))
     return _with_figures(step, op.feature_index, dx, _sum_per_feature(dy * normal), _sum_per_feature(dy))
+
+
+@rule(ops.ScaledDot)
+def _scaled_dot(op: ops.ScaledDot, step: Step, *operands: Array) -> Array:
+    lhs, rhs, lhs_scale, rhs_scale = accumulators(dtypes.F64, *operands)
+    return convert(contract(op.dot, _scaled(lhs, lhs_scale), _scaled(rhs, rhs_scale)), step.dtype)
+
+
+def _scaled(x: Array, scale: Array) -> Array:
+    for d, blocks in enumerate(scale.shape):
+        scale = np.repeat(scale, x.shape[d] // max(blocks, 1), d)
+    return np.asarray(x * scale)
+
+
+@rule(ops.RaggedDot)
+def _ragged_dot(op: ops.RaggedDot, step: Step, lhs: Array, rhs: Array, sizes: Array) -> Array:
+    lhs, rhs = accumulators(step.dtype, lhs, rhs)
+    ragged, dot = op.lhs_ragged_dims[0], op.dot
+    if ragged in op.lhs_batch_dims:
+        return convert(contract(dot, lhs, rhs), step.dtype)
+    sizes = widen(sizes).astype(np.int64)
+    ends, places = np.cumsum(sizes, -1), np.arange(lhs.shape[ragged])
+    dims = (*op.leading_dims(lhs.ndim)[: sizes.ndim - 1], ragged)
+    result = np.zeros(step.shape.dims, lhs.dtype)
+    for group in range(sizes.shape[-1]):
+        member = ((ends - sizes)[..., group, None] <= places) & (places < ends[..., group, None])
+        if op.rhs_group_dims:
+            order = op.lhs_batch_dims + dot.lhs_free(lhs.ndim)
+            product = contract(dot, lhs, np.asarray(rhs.take(group, op.rhs_group_dims[0])))
+            result = np.where(_placed(member, [order.index(d) for d in dims], result.ndim), product, result)
+        else:
+            shared = op.lhs_batch_dims + op.lhs_contracting_dims
+            partner = dict(zip(shared, op.rhs_batch_dims + op.rhs_contracting_dims, strict=True))
+            left = np.where(_placed(member, list(dims), lhs.ndim), lhs, 0)
+            right = np.where(_placed(member, [partner[d] for d in dims], rhs.ndim), rhs, 0)
+            result[group] = contract(dot, left, right)
+    return convert(result, step.dtype)
+
+
+def _placed(x: Array, dimensions: list[int], rank: int) -> Array:
+    return np.moveaxis(x.reshape(x.shape + (1,) * (rank - x.ndim)), range(x.ndim), dimensions)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from thunkwright import custom_calls, forking, provenance
+from thunkwright import custom_calls
 from thunkwright.errors import UnsupportedError
 from thunkwright.interpreter.numbers import Array
 from thunkwright.ir import Computation, DType, Instr, Module, Shape, ops
 from thunkwright.ir.graph import called_from
+from thunkwright.support import forking, provenance
 
 Value = Any  # an ndarray, or nested tuples of them; read-only, but for `Machine.writable`
 Rule = Callable[..., Value]  # (op, step, *operand values)

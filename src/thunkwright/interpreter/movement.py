@@ -87,3 +87,8 @@ def _dynamic_update_slice(op: ops.Op, step: Step, x: Array, update: Array, *star
     result = x if step.machine.writable.get(step.instr) is x else x.copy()
     result[_clamped_window(x, starts, update.shape)] = update
     return result
+
+
+@rule(ops.Shuffle)
+def _shuffle(op: ops.Shuffle, step: Step, x: Array) -> Array:
+    return np.roll(x, [-shift for shift in op.shifts], op.dimensions)

@@ -297,7 +297,7 @@ class Module:
             _rename_clashes(computation.instructions)
 
     def __str__(self) -> str:
-        from thunkwright.text import print_module  # the one place where the IR reaches up a layer
+        from thunkwright.ir.printer import print_module  # which imports this module
 
         return print_module(self)
 

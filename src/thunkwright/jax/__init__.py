@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("jax") is None:
-    raise ModuleNotFoundError("thunkwright.jax needs JAX: pip install 'thunkwright[jax]'", name="jax")
+    raise ModuleNotFoundError("thunkwright.jax needs JAX: pip install '.[jax]' in the checkout", name="jax")
 
 from thunkwright.jax.activity import is_active
 from thunkwright.jax.dispatch import jit

@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from thunkwright import forking
 from thunkwright.custom_calls import registry
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
+from thunkwright.support import forking
 
 Callback = Callable[..., Any]
 

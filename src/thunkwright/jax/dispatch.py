@@ -1,7 +1,6 @@
 """`jit`: JAX traces and lowers a function once for each signature, and we compile and run it."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from thunkwright import compiler, forking, text
+from thunkwright import compiler, text
 from thunkwright.compiler.profiling import names_lines
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.jax import arrays, boundaries, internals
 from thunkwright.jax.activity import is_active
 from thunkwright.options import Options
 from thunkwright.runtime.executable import Executable
+from thunkwright.support import forking
 
 Numbers = int | Iterable[int] | None
 Names = str | Iterable[str] | None
@@ -161,6 +161,8 @@ class _Program:
 
 def _on_every_device(executable: Executable) -> Callable[..., Any]:
     """Each device takes and gives whole arrays, and works on its shards within a `shard_map`."""
-    if importlib.import_module("thunkwright.devices.mpi").world():
+    from thunkwright.runtime.devices import mpi  # which few programs need
+
+    if mpi.world():
         return executable
     return lambda *arguments: executable.run_replicated([arguments] * executable.devices)[0]

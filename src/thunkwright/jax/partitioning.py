@@ -10,7 +10,7 @@ from jax.extend import xla
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.jax import internals
-from thunkwright.pjrt import protos
+from thunkwright.jax.pjrt import protos
 
 _PASS = "spmd-partitioning"
 _MODULE = 1  # the field of an HloProto

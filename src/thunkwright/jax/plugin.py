@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 
-from thunkwright import pjrt
 from thunkwright.errors import OptionError, UnsupportedError
-from thunkwright.jax import ffi, internals, outlines, programs
+from thunkwright.jax import ffi, internals, outlines, pjrt, programs
 
 _MOST_DEVICES = 1024
 

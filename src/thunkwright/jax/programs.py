@@ -3,16 +3,17 @@
 import functools
 from typing import Any
 
-from thunkwright import cache, compiler, text
+from thunkwright import compiler, text
+from thunkwright.compiler import cache
 from thunkwright.compiler.profiling import is_profiled, names_lines
 from thunkwright.errors import Error, Location, UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.jax import callbacks, layouts
 from thunkwright.jax.boundaries import Boundary
 from thunkwright.jax.outlines import Outline
+from thunkwright.jax.pjrt import Program
 from thunkwright.jax.translation import Settings, translate
 from thunkwright.options import Options, PassOrName
-from thunkwright.pjrt import Program
 
 users_passes: list[PassOrName] = []  # for every program, beside those of the options
 

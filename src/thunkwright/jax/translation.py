@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import jaxlib
 
-from thunkwright import cache, text
+from thunkwright import text
+from thunkwright.compiler import cache
 from thunkwright.compiler.identity import runtime_key
 from thunkwright.errors import Error
 from thunkwright.jax import boundaries, internals
 from thunkwright.jax.boundaries import Boundary
-from thunkwright.pjrt import protos
+from thunkwright.jax.pjrt import protos
 
 _CALLS_TO_PARTITIONERS = b"CustomSPMDPartitioning", b"InspectSharding"  # they run the user's Python
 _SMALL_ARTIFACT, _SMALL_TEXT = 32_000, 8_000

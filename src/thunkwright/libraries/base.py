@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from thunkwright.codegen.kernel import Implementation
 from thunkwright.errors import Error, OptionError
+from thunkwright.fusion.loops.definitions import reduction_size
 from thunkwright.ir import Computation, DType, Instr, ops
-from thunkwright.loops.definitions import reduction_size
 from thunkwright.options import Options, unknown
 from thunkwright.target import Target
 

@@ -4,12 +4,12 @@ import json
 from typing import TypeVar
 
 from thunkwright.codegen.kernel import Implementation
+from thunkwright.codegen.native import installed
 from thunkwright.errors import OptionError, UnsupportedError
 from thunkwright.ir import Instr
 from thunkwright.libraries.base import Library
 from thunkwright.libraries.onednn import OneDnn
 from thunkwright.libraries.xnnpack import Xnnpack
-from thunkwright.native import installed
 from thunkwright.options import Options
 from thunkwright.target import Target
 

@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
+from thunkwright.codegen.native import installed, symbols
 from thunkwright.codegen.values import Value
 from thunkwright.ir import Computation, dtypes
 from thunkwright.libraries.base import Library, Refusal, edited_types
 from thunkwright.libraries.tiles import Node, cut
-from thunkwright.native import installed, symbols
 from thunkwright.options import Options
 from thunkwright.runtime.core import driver
 from thunkwright.runtime.core.language import Word, as_int, c_string, call, memory, symbol

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from thunkwright.codegen.kernel import Frame
 from thunkwright.codegen.values import Value
+from thunkwright.fusion.loops import sums
 from thunkwright.ir import Instr, ops
 from thunkwright.ir.dtypes import BF16, F32, S64, U8
 from thunkwright.libraries.base import Refusal
 from thunkwright.libraries.graphs import Api, Graph, GraphLibrary, on_stack, size_in_bytes, words
 from thunkwright.libraries.tiles import Node
-from thunkwright.loops import sums
 from thunkwright.runtime.core.language import WORD, memory
 
 # The numbers of oneDNN's enumerations.

@@ -11,13 +11,13 @@ import numpy as np
 
 from thunkwright.codegen.kernel import Frame
 from thunkwright.codegen.values import Value
+from thunkwright.fusion.loops import idioms, sums
 from thunkwright.ir import DType, Instr, ops
 from thunkwright.ir.dtypes import BF16, F32, S64, U8
 from thunkwright.libraries.base import Refusal
 from thunkwright.libraries.graphs import Api, Graph, GraphLibrary, on_stack, size_in_bytes, words
 from thunkwright.libraries.onednn import is_matrix_product
 from thunkwright.libraries.tiles import Node
-from thunkwright.loops import idioms, sums
 from thunkwright.runtime.core import linux
 from thunkwright.runtime.core.language import WORD, Atomic, memory
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from thunkwright.errors import OptionError
-from thunkwright.files import termination_deferred
 from thunkwright.ir import Computation, Module, ops
 from thunkwright.options import Options
+from thunkwright.support.files import termination_deferred
 
 
 def _microseconds() -> int:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from thunkwright import provenance
 from thunkwright.ir import Builder, Computation, Instr, Layout, ops
 from thunkwright.passes.base import ComputationPass, Context
+from thunkwright.support import provenance
 
 Rule = Callable[[Builder, Instr], Instr | None]
 RuleT = TypeVar("RuleT", bound=Rule)

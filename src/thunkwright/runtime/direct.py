@@ -9,8 +9,8 @@ import numpy as np
 from thunkwright.ir import Shape
 from thunkwright.runtime.arguments import Array, dims_of, nest
 from thunkwright.runtime.core import entry
-from thunkwright.runtime.core.driver import Run
-from thunkwright.runtime.core.entry import Leaf, Plan
+from thunkwright.runtime.core.driver import DriverState
+from thunkwright.runtime.core.entry import CallPlan, Leaf
 from thunkwright.runtime.core.language import WORD
 from thunkwright.runtime.host import address_of
 from thunkwright.runtime.image import Image
@@ -28,7 +28,7 @@ def make_builtin(image: Image, linked: Linked) -> Callable[..., Any]:
     slots, layout = lay_out_call(image, linked.constant_offsets)
     result = image.result_shape
     is_nested = any(element.is_tuple for element in result.elements)
-    plan = Plan.pack(
+    plan = CallPlan.pack(
         commands=address_of(linked.commands),
         slots=keep(slots),
         parameters=keep(_parameter_leaves(image, linked.donated)),
@@ -46,13 +46,15 @@ def make_builtin(image: Image, linked: Linked) -> Callable[..., Any]:
         **layout,
     )
     words = np.array(plan, np.int64)
-    linked.table = words[Plan.words["commands"] :][:1]
+    linked.table = words[CallPlan.words["commands"] :][:1]
     return linked.host.builtin(words, *kept)
 
 
 def lay_out_call(image: Image, constant_offsets: dict[int, int]) -> tuple[Array, dict[str, int]]:
-    """The slots of a `Plan`, and its fields that describe the scratch block of a call."""
-    slots_offset = aligned(Run.size + WORD * (entry.FIRST_PARAMETER_BASE + len(image.parameters) + len(image.results)))
+    """The slots of a `CallPlan`, and its fields that describe the scratch block of a call."""
+    slots_offset = aligned(
+        DriverState.size + WORD * (entry.FIRST_PARAMETER_BASE + len(image.parameters) + len(image.results))
+    )
     temp_offsets, temps_end = lay_out(image, ("temp",), slots_offset + WORD * len(image.slots))
     local_stride = aligned(image.local_bytes, 128)
     return _based_slots(image, temp_offsets, constant_offsets), {

@@ -10,14 +10,14 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from numpy._core.multiarray import _ARRAY_API
 
-from thunkwright import cancelling, forking
 from thunkwright.codegen.function import Function
+from thunkwright.codegen.native import jit
+from thunkwright.codegen.native.linker import Code, Library
 from thunkwright.errors import HandlerError, LimitError, UnsupportedError
-from thunkwright.native import jit
-from thunkwright.native.linker import Code, Library
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, linux, threads
 from thunkwright.runtime.core.language import WORD, Procedure
+from thunkwright.support import cancelling, forking
 from thunkwright.target import find_target
 
 EXPORTS = (
@@ -120,7 +120,7 @@ class Host:
         return ctypes.PYFUNCTYPE(result, *[ctypes.c_int64] * procedure.arity)(self.address(procedure))
 
     def builtin(self, plan: Array, *kept_alive: object) -> Callable[..., Any]:
-        """The function that runs an `entry.Plan`."""
+        """The function that runs an `entry.CallPlan`."""
         function: Callable[..., Any] = self._new_builtin(address_of(self._method), (plan, *kept_alive), None)
         return function
 

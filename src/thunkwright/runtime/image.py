@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from thunkwright.codegen.native import jit
+from thunkwright.codegen.native.linker import Code
 from thunkwright.ir import Shape
-from thunkwright.native import jit
-from thunkwright.native.linker import Code
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.commands import COPY_KERNEL, Table
 from thunkwright.runtime.core import threads

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from thunkwright.codegen.kernel import ALIGNMENT, POLL_SYMBOL
-from thunkwright.native.linker import Library
+from thunkwright.codegen.native.linker import Library
 from thunkwright.options import Options
 from thunkwright.runtime.arguments import Signature
 from thunkwright.runtime.core import driver, processor

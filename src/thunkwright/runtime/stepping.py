@@ -9,7 +9,7 @@ import numpy as np
 from thunkwright.ir import Shape
 from thunkwright.runtime import guards
 from thunkwright.runtime.arguments import Array, dims_of, nest
-from thunkwright.runtime.core.driver import Command, Run
+from thunkwright.runtime.core.driver import Command, DriverState
 from thunkwright.runtime.host import address_of
 from thunkwright.runtime.image import Image
 from thunkwright.runtime.limits import lack_of_memory
@@ -69,7 +69,7 @@ class _Call:
         self._buffers = buffers
         bases = np.array([*map(address_of, buffers), 0], np.int64)  # the last is for NO_ALLOCATION
         self._slots = bases[image.slots[:, 0]] + image.slots[:, 1]
-        run = Run.pack(
+        run = DriverState.pack(
             slots=address_of(self._slots),
             local_end=address_of(local) + local.shape[1],
             local_stride=local.strides[0],
@@ -82,7 +82,7 @@ class _Call:
     def run(self, host_calls: dict[int, HostCall]) -> None:
         """The driver leaves at each host call that it reaches. Loop counters are in the slots, so it can go on."""
         run, commands = self._addresses
-        position, resume_at = 0, Run.words["resume_at"]
+        position, resume_at = 0, DriverState.words["resume_at"]
         while True:
             self._linked.host.execute(run, commands + position * Command.size)
             position, self._run[resume_at] = int(self._run[resume_at]), 0

@@ -4,7 +4,6 @@ A module that neither communicates nor is annotated gets none of these passes, a
 """
 
 import dataclasses
-import importlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,13 +15,13 @@ KEY = "_scheduling_group_id"  # the frontend attribute
 
 
 class Overlap(NamedTuple):
-    """The passes that a backend adds, by where they go."""
+    """The passes that hide communication, in the steps that a back end's pipeline lists."""
 
-    first: Sequence[PassLike] = ()  # on the module as it was written, so that errors speak of the user's lines
-    prepare: Sequence[PassLike] = ()  # after the optimisations, before anything that depends on the machine
+    legalize_annotations: Sequence[PassLike] = ()
+    arrange_collectives: Sequence[PassLike] = ()
     fence: Sequence[PassLike] = ()  # before each pass that joins instructions
     unfence: Sequence[PassLike] = ()  # and after it
-    last: Sequence[PassLike] = ()  # on the scheduled module
+    hide_latency: Sequence[PassLike] = ()
     spending_memory: Sequence[PassLike] = ()  # those of the above that may raise the peak for good
 
     def frugal(self) -> "Overlap":
@@ -40,8 +39,9 @@ def overlap_passes(module: Module, options: Options, scratch_bytes: Callable[[Mo
     wanted = options.latency_hiding and _communicates_or_is_annotated(module)
     if not (wanted or options.passes or options.disable_passes or options.enable_only_passes):
         return NO_OVERLAP
-    pipeline = importlib.import_module(f"{__name__}.pipeline")  # which also registers the passes by name
-    return pipeline.passes(options, scratch_bytes) if wanted else NO_OVERLAP
+    from thunkwright.scheduling import overlap  # which also registers the passes by name
+
+    return overlap.passes(options, scratch_bytes) if wanted else NO_OVERLAP
 
 
 def overlapping_pipeline(

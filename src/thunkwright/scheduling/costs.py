@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from thunkwright.analysis import instr_cost, known_trip_count
-from thunkwright.buffers.values import only_forwards
+from thunkwright.fusion.loops.plan import has_plan, plan_of
 from thunkwright.ir import Computation, Instr, ops
 from thunkwright.ir.ops.collectives import kind_of
-from thunkwright.loops.plan import has_plan, plan_of
+from thunkwright.scheduling.buffers.values import only_forwards
 from thunkwright.scheduling.profile import Profile, profile_key
 
 # What is assumed where no profile says better. Times are in seconds.

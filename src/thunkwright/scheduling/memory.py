@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from thunkwright.buffers.values import Value, Values, leaf_shapes, only_forwards
 from thunkwright.ir import ops
+from thunkwright.scheduling.buffers.values import Value, Values, leaf_shapes, only_forwards
 from thunkwright.scheduling.costs import is_done, is_start
 from thunkwright.scheduling.units import Unit
 

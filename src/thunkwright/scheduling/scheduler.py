@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from thunkwright.analysis.control_flow import control_flow_computations
-from thunkwright.buffers.values import Values
 from thunkwright.errors import OptionError
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.options import Options, unknown
 from thunkwright.passes import Context, Pass, register, set_metric
+from thunkwright.scheduling.buffers.values import Values
 from thunkwright.scheduling.costs import ANY, CostModel, is_done
 from thunkwright.scheduling.memory import Budget, Uses
 from thunkwright.scheduling.ordering import ListScheduler

@@ -10,8 +10,9 @@ from thunkwright.ir import ops
 from thunkwright.ir.graph import NO_ATTRIBUTES, Computation, Instr, Module, called_from
 from thunkwright.ir.nesting import make_room
 from thunkwright.ir.shapes import Shape
+from thunkwright.ir.spelling import CALLEE_ROLES, fields_of
 from thunkwright.text import entries, limits
-from thunkwright.text.attributes import CALLEE_ROLES, fields_of
+from thunkwright.text.attributes import READERS
 from thunkwright.text.literals import read_literal
 from thunkwright.text.scanner import ARRAY_SHAPE, CUT_OFF, NAME, STRING, Scanner, suggest
 
@@ -308,7 +309,7 @@ class _Parser(Scanner):
             if key in values or key in raw:
                 self.fail(f"{key} is given twice", found.start())
             if field and field.syntax:
-                values[key] = field.syntax.read(self)
+                values[key] = READERS[field.syntax](self)
             elif field or key in CALLEE_ROLES:
                 takes_any = cls in (ops.Uninterpreted, ops.Update, ops.Done)
                 if not field and not takes_any and not (cls is ops.Conditional and key in _BRANCHES):

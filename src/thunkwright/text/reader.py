@@ -96,7 +96,7 @@ def _translate(kind: str, data: bytes | str, name: str) -> str:
     try:
         from thunkwright.text import binary  # it imports JAX, which is optional
     except ImportError:
-        remedy = "pip install 'thunkwright[jax]'"
+        remedy = "pip install '.[jax]' in the checkout"
         raise Error(f"{name} is {kind}, and reading that needs JAX", cause="dependency", remedy=remedy) from None
     try:
         if isinstance(data, str):

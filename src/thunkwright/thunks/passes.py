@@ -45,11 +45,6 @@ class Pipeline:
         return any_changed
 
 
-def standard(options: Options) -> Pipeline:
-    """The user's passes come first, so that they see plain thunks and what they add is converted too."""
-    return Pipeline(*options.thunk_passes, convert_to_command_buffers)
-
-
 def convert_to_command_buffers(program: Program, context: Context) -> bool:
     """Turn each run of thunks that needs no Python, however short, into one command buffer."""
     return _convert(program.root)

@@ -7,12 +7,12 @@ from typing import Any
 
 from thunkwright import __version__, compiler
 from thunkwright.compiler.profiling import call_on_every_device, profile_calls
+from thunkwright.debugging.report.page import Page
 from thunkwright.errors import UnsupportedError
-from thunkwright.files import replacing
 from thunkwright.ir import Module
 from thunkwright.options import Options
-from thunkwright.report.page import Page
 from thunkwright.runtime.executable import Executable
+from thunkwright.support.files import replacing
 from thunkwright.target import find_target, runs_here
 
 __all__ = ["explain"]

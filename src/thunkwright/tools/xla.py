@@ -10,9 +10,9 @@ import numpy as np
 from jaxlib import _jax, xla_client
 
 from thunkwright.errors import UnsupportedError
-from thunkwright.expand.asynchronous import expand_fusions
 from thunkwright.ir import Module, ops
 from thunkwright.passes import Pipeline, inline_calls
+from thunkwright.passes.expand.asynchronous import expand_fusions
 from thunkwright.runtime.arguments import Array
 
 jax.config.update("jax_enable_x64", True)

@@ -13,7 +13,7 @@ from thunkwright.cli import devices, timing
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.errors import UnsupportedError
-from thunkwright.files import replacing
+from thunkwright.support.files import replacing
 from thunkwright.tools import values
 
 

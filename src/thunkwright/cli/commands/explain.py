@@ -11,7 +11,7 @@ from thunkwright.cli import devices
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.errors import Error
-from thunkwright.files import replacing
+from thunkwright.support.files import replacing
 
 _END_OF_TITLE = " · thunkwright</title>".encode()
 _HEAD_BYTES = 1 << 14

@@ -6,7 +6,7 @@ import click
 
 from thunkwright.cli.group import command
 from thunkwright.cli.job import Job
-from thunkwright.files import require_no_input
+from thunkwright.support.files import require_no_input
 
 
 @command("export")

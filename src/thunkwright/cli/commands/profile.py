@@ -8,7 +8,7 @@ from thunkwright.cli import devices
 from thunkwright.cli.group import command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.compiler.profiling import Measurement
-from thunkwright.files import replacing
+from thunkwright.support.files import replacing
 
 
 @command("profile")

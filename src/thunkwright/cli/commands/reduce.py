@@ -11,7 +11,7 @@ import click
 
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
-from thunkwright.files import require_no_input
+from thunkwright.support.files import require_no_input
 from thunkwright.tools import values
 
 _MOST_LINES_SHOWN = 60

@@ -7,7 +7,7 @@ import click
 from thunkwright.cli import devices
 from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
-from thunkwright.files import replacing
+from thunkwright.support.files import replacing
 from thunkwright.tools import values
 
 

@@ -1,4 +1,4 @@
-"""Constants and minimax polynomials, lowest power first. Written by tools/fit_polynomials.py."""
+"""Constants and minimax polynomials, lowest power first. Written by scripts/fit_polynomials.py."""
 
 from fractions import Fraction
 

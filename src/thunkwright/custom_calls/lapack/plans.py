@@ -18,7 +18,7 @@ _LARGEST_INTEGER = 2**31 - 1
 
 
 @dataclass(eq=False)
-class Buffer:
+class LapackArray:
     """One problem's part of an operand, of a result, or of neither: scratch. A matrix is in column-major order.
 
     A result starts as a copy of its operand, or else as zeros.
@@ -43,10 +43,10 @@ class Work:
     dtype: DType
 
 
-Argument = Buffer | Work | NDArray[Any] | int | str
+Argument = LapackArray | Work | NDArray[Any] | int | str
 
 
-class Plan:
+class LapackPlan:
     """A checked call. A function in `routines` declares its buffers through the methods here."""
 
     def __init__(
@@ -57,9 +57,13 @@ class Plan:
         self.dtype = dtype
         self.config = config
         self.transposed = transposed
-        self.buffers: list[Buffer] = []
-        self.finite: tuple[Buffer, Buffer] | None = None  # the routine may hang unless the first is; and `info`
-        self.eigenvectors: list[tuple[Buffer, Buffer, Buffer]] = []  # imaginary eigenvalues, packed, and complex
+        self.buffers: list[LapackArray] = []
+        self.finite: tuple[LapackArray, LapackArray] | None = (
+            None  # the routine may hang unless the first is; and `info`
+        )
+        self.eigenvectors: list[
+            tuple[LapackArray, LapackArray, LapackArray]
+        ] = []  # imaginary eigenvalues, packed, and complex
         self._name = instr.name
         self._operands = [operand.shape for operand in instr.operands]
         self._results = list(instr.shape.elements) if instr.shape.is_tuple else [instr.shape]
@@ -89,8 +93,8 @@ class Plan:
 
     def buffer(
         self, *dims: int, dtype: DType | None = None, operand: int | None = None, result: int | None = None
-    ) -> Buffer:
-        buffer = Buffer(dtype or self.dtype, dims, operand, result)
+    ) -> LapackArray:
+        buffer = LapackArray(dtype or self.dtype, dims, operand, result)
         shape = Shape(buffer.dtype, self.batch + (dims[::-1] if self.transposed else dims))
         for role, number, shapes in (("operand", operand, self._operands), ("result", result, self._results)):
             fits = number is None or (number < len(shapes) and shapes[number].compatible(shape))
@@ -105,30 +109,32 @@ class Plan:
         counts = len(self._operands), len(self._results)
         self.require(counts == (operands, results), f"it should have {operands} operands and {results} results")
 
-    def arguments(self) -> list[Buffer | NDArray[Any]]:
+    def arguments(self) -> list[LapackArray | NDArray[Any]]:
         """What the routine is given, by address: buffers and constants. This loads LAPACK."""
         query: list[NDArray[Any]] = []
         for argument in self._arguments:
             if isinstance(argument, Work):
                 query += [np.zeros(1, argument.dtype.numpy), np.array(-1, np.int32)]
             else:
-                query.append(np.zeros(1, np.complex128) if isinstance(argument, Buffer) else self._constant(argument))
+                query.append(
+                    np.zeros(1, np.complex128) if isinstance(argument, LapackArray) else self._constant(argument)
+                )
         if len(query) > len(self._arguments):
             library.call(self.routine, query)
-        answers, arguments = iter(query), list[Buffer | NDArray[Any]]()
+        answers, arguments = iter(query), list[LapackArray | NDArray[Any]]()
         for argument in self._arguments:
             answer = next(answers)
             if isinstance(argument, Work):
                 length = math.ceil(float(answer[0].real) * (1 + 2**-22)) or 1  # an f32 may have rounded it down
-                arguments += [Buffer(argument.dtype, (length,)), self._constant(length)]
+                arguments += [LapackArray(argument.dtype, (length,)), self._constant(length)]
                 next(answers)
             else:
-                arguments.append(argument if isinstance(argument, Buffer) else answer)
+                arguments.append(argument if isinstance(argument, LapackArray) else answer)
         return arguments
 
     def __call__(self, operands: list[NDArray[Any]], results: list[NDArray[Any]]) -> None:
         arguments = self.arguments()
-        buffers = dict.fromkeys([*self.buffers, *(x for x in arguments if isinstance(x, Buffer))])
+        buffers = dict.fromkeys([*self.buffers, *(x for x in arguments if isinstance(x, LapackArray))])
         memory = {buffer: np.empty(buffer.size, buffer.dtype.numpy) for buffer in buffers}
         for index in np.ndindex(self.batch):
             for buffer, flat in memory.items():
@@ -136,7 +142,9 @@ class Plan:
             if self.finite and not np.isfinite(memory[self.finite[0]]).all():
                 memory[self.finite[1]][:] = NOT_FINITE
             else:
-                library.call(self.routine, [memory[x][x.skipped :] if isinstance(x, Buffer) else x for x in arguments])
+                library.call(
+                    self.routine, [memory[x][x.skipped :] if isinstance(x, LapackArray) else x for x in arguments]
+                )
                 for imaginary, packed, vectors in self.eigenvectors:
                     memory[vectors][:] = _unpacked(memory[imaginary], memory[packed].reshape(packed.dims)).ravel()
             for buffer, flat in memory.items():

@@ -42,6 +42,7 @@ from thunkwright.ir.ops.control import (
     Map,
     OptBarrier,
     Parameter,
+    Scan,
     Tuple,
     Uninterpreted,
     While,
@@ -122,6 +123,8 @@ from thunkwright.ir.ops.linalg import (
     Convolution,
     Dot,
     Fft,
+    RaggedDot,
+    ScaledDot,
     TriangularSolve,
 )
 from thunkwright.ir.ops.movement import (
@@ -136,10 +139,10 @@ from thunkwright.ir.ops.movement import (
     Reshape,
     Reverse,
     SetDimensionSize,
+    Shuffle,
     Slice,
     Transpose,
 )
-from thunkwright.ir.ops.newer import RaggedDot, ScaledDot, Scan, Shuffle
 from thunkwright.ir.ops.random import Rng, RngBitGenerator, RngGetAndUpdateState
 from thunkwright.ir.ops.windows import Reduce, ReduceWindow, SelectAndScatter, Sort, TopK, Window, WindowDim
 

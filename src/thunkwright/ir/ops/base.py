@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from thunkwright import provenance
 from thunkwright.errors import ShapeError
 from thunkwright.ir.shapes import Shape
+from thunkwright.support import provenance
 
 if TYPE_CHECKING:
     from thunkwright.ir.graph import Computation

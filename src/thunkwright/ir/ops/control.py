@@ -202,3 +202,39 @@ class Uninterpreted(Op):
     @property
     def has_side_effect(self) -> bool:
         return True
+
+
+@op("scan")
+class Scan(Op):
+    """Operands are inputs, then carries. `to_apply` takes a slice of each input and the carries, and gives a slice of
+    each output and the next carries. The results are the outputs, then the last carries."""
+
+    dimensions: Dims  # exactly one
+    num_carries: int
+    to_apply: Computation
+    is_reverse: bool = False
+
+    def length(self, operands: Sequence[Shape], declared: Shape | None) -> int:
+        """The number of steps, which only the outputs tell if there is no input."""
+        stacked = operands[0] if len(operands) > self.num_carries else next(self.needs(declared).leaves())[1]
+        self.require_dims(self.dimensions, stacked.rank, "dimensions")
+        return stacked.dims[self.dimensions[0]]
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require(len(self.dimensions) == 1, "needs one dimension", "dimensions")
+        root, carried, axis = self.to_apply.root.shape, self.num_carries, self.dimensions[0]
+        gives = root.elements if root.is_tuple else (root,)
+        counted = gives and 0 <= carried <= min(len(operands), len(gives))
+        self.require(counted, f"cannot carry {carried} values", "num_carries")
+        inputs, carries = operands[: len(operands) - carried], operands[len(operands) - carried :]
+        outputs = gives[: len(gives) - carried]
+        self.require(inputs or outputs and any(self.needs(declared).leaves()), "needs an input or an output")
+        self.require_arrays([*inputs, *outputs])
+        length = self.length(operands, declared)
+        self.require(all(x.dims[axis : axis + 1] == (length,) for x in inputs), "has inputs of different lengths")
+        self.require(all(axis <= x.rank for x in outputs), f"cannot stack its outputs along {axis}", "dimensions")
+        slices = [x.with_dims(x.dims[:axis] + x.dims[axis + 1 :]) for x in inputs]
+        expected = Shape.tuple_of([*outputs, *carries]) if root.is_tuple else [*outputs, *carries][0]
+        self.require_signature("to_apply", self.to_apply, [*slices, *carries], expected)
+        results = [x.with_dims((*x.dims[:axis], length, *x.dims[axis:])) for x in outputs] + list(carries)
+        return Shape.tuple_of(results) if root.is_tuple else results[0]

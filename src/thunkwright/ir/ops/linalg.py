@@ -178,3 +178,77 @@ class BatchNormGrad(_BatchNorm):
         figure = self.statistics(operands[0], operands[1:4], self.feature_index)
         self.require(operands[4].compatible(operands[0]), f"needs a gradient of {operands[0]}, not {operands[4]}")
         return Shape.tuple_of([operands[0], figure, figure])
+
+
+@op("scaled-dot", 4)
+class ScaledDot(Op):
+    """A dot of lhs * lhs_scale and rhs * rhs_scale. A scale is a scalar, or has one element per block."""
+
+    lhs_contracting_dims: Dims = ()
+    rhs_contracting_dims: Dims = ()
+    lhs_batch_dims: Dims = ()
+    rhs_batch_dims: Dims = ()
+
+    @property
+    def dot(self) -> Dot:
+        return Dot(self.lhs_contracting_dims, self.rhs_contracting_dims, self.lhs_batch_dims, self.rhs_batch_dims)
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require_arrays(operands)
+        self.require(not any(x.dtype.is_complex for x in operands), "takes real numbers")
+        for x, scale in zip(operands[:2], operands[2:], strict=True):
+            blocks = scale.rank == x.rank and all(
+                n == count or (count and n % count == 0) for n, count in zip(x.dims, scale.dims, strict=True)
+            )
+            self.require(blocks or not scale.rank, f"cannot scale blocks of {x} by {scale}")
+        return self.dot.infer(operands[:2], declared)
+
+
+@op("ragged-dot", 3)
+class RaggedDot(Op):
+    """A dot whose third operand cuts one dimension of the left side into consecutive groups.
+
+    If that dimension is free, group g meets slice g of the right side. If it is contracted, each group has a result of
+    its own, along a new first dimension. If it is a batch dimension, the groups change nothing.
+    """
+
+    lhs_ragged_dims: Dims  # exactly one
+    rhs_group_dims: Dims = ()
+    lhs_contracting_dims: Dims = ()
+    rhs_contracting_dims: Dims = ()
+    lhs_batch_dims: Dims = ()
+    rhs_batch_dims: Dims = ()
+
+    @property
+    def dot(self) -> Dot:
+        """The dot for one group, whose right side has no group dimension."""
+
+        def shifted(dims: Dims) -> Dims:
+            return tuple(d - sum(group < d for group in self.rhs_group_dims) for d in dims)
+
+        contracting, batch = shifted(self.rhs_contracting_dims), shifted(self.rhs_batch_dims)
+        return Dot(self.lhs_contracting_dims, contracting, self.lhs_batch_dims, batch)
+
+    def leading_dims(self, lhs_rank: int) -> Dims:
+        """The dimensions of the left side along which group sizes may vary."""
+        ragged = self.lhs_ragged_dims[0]
+        rest = self.lhs_contracting_dims if ragged in self.lhs_contracting_dims else self.dot.lhs_free(lhs_rank)
+        ordered = self.lhs_batch_dims + rest
+        return ordered[: ordered.index(ragged)]
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require_arrays(operands)
+        lhs, rhs, sizes = operands
+        self.require(len(self.lhs_ragged_dims) == 1, "needs one ragged dimension", "lhs_ragged_dims")
+        self.require_dims(self.lhs_ragged_dims, lhs.rank, "lhs_ragged_dims")
+        grouped = self.rhs_group_dims
+        self.require_dims(grouped + self.rhs_batch_dims + self.rhs_contracting_dims, rhs.rank, "rhs_group_dims")
+        is_free = self.lhs_ragged_dims[0] in self.dot.lhs_free(lhs.rank)
+        self.require(len(grouped) == is_free, f"needs {int(is_free)} group dimensions on the right", "rhs_group_dims")
+        result = self.dot.infer([lhs, rhs.with_dims(n for d, n in enumerate(rhs.dims) if d not in grouped)], declared)
+        leading = tuple(lhs.dims[d] for d in self.leading_dims(lhs.rank))
+        fits = sizes.dtype.is_integer and sizes.rank and sizes.dims[:-1] in ((), leading)
+        self.require(fits, f"cannot cut {lhs} into groups by {sizes}")
+        self.require(all(rhs.dims[d] == sizes.dims[-1] for d in grouped), f"needs a slice of {rhs} per group")
+        stacks = self.lhs_ragged_dims[0] in self.lhs_contracting_dims
+        return result.with_dims((sizes.dims[-1], *result.dims)) if stacks else result

@@ -187,3 +187,19 @@ class DynamicReshape(Op):
         sizes = len(operands) == result.rank + 1 and all(size.compatible(Shape(S32)) for size in operands[1:])
         self.require(sizes, "needs an array and one s32[] size per result dimension")
         return Reshape().infer(operands[:1], result)
+
+
+@op("shuffle", 1)
+class Shuffle(Op):
+    """Rotates towards index 0: along `dimensions[i]`, element `shifts[i]` comes first."""
+
+    dimensions: Dims
+    mode: str
+    shifts: Dims
+
+    def infer(self, operands: Sequence[Shape], declared: Shape | None) -> Shape:
+        self.require_arrays(operands)
+        self.require(self.mode == "rotate", f"has no mode {self.mode}", "mode", "use rotate")
+        self.require_dims(self.dimensions, operands[0].rank, "dimensions")
+        self.require(0 < len(self.dimensions) == len(self.shifts), "needs dimensions, with one shift each", "shifts")
+        return operands[0]

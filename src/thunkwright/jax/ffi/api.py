@@ -4,10 +4,9 @@ import numpy as np
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, select
-from thunkwright.devices.messages import Link
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.jax.ffi import structs, tasks
-from thunkwright.jax.ffi.structs import Code, Context, Failure, Future, QueryArgs, Site, Stage, State, StateArgs
+from thunkwright.jax.ffi.structs import Code, Context, Failure, Future, HandlerStage, QueryArgs, Site, State, StateArgs
 from thunkwright.runtime.core import driver, linux
 from thunkwright.runtime.core.language import (
     WORD,
@@ -20,6 +19,7 @@ from thunkwright.runtime.core.language import (
     memory,
     symbol,
 )
+from thunkwright.runtime.devices.messages import Link
 
 RUN_COUNT_SYMBOL = "thunkwright_ffi_run_count"
 
@@ -81,8 +81,8 @@ def ffi_destroy_error(fn: Function, address: Value) -> None:
 def state_of(context: Context, stage: Word) -> State:
     """That of `instantiate` lasts as long as the program, and the others for one call."""
     stage = context.address.fn.index(stage)
-    of_call = State.item(context.address + Context.size, stage - int(Stage.PREPARE))
-    return State(select(stage.eq(int(Stage.INSTANTIATE)), Site(context.site).state, of_call.address))
+    of_call = State.item(context.address + Context.size, stage - int(HandlerStage.PREPARE))
+    return State(select(stage.eq(int(HandlerStage.INSTANTIATE)), Site(context.site).state, of_call.address))
 
 
 def _state_arguments(address: Value) -> tuple[Context, State, StateArgs]:
@@ -90,8 +90,8 @@ def _state_arguments(address: Value) -> tuple[Context, State, StateArgs]:
     args = StateArgs(address)
     _fail_if(args.own_size < StateArgs.size - WORD, Code.INVALID_ARGUMENT, "the arguments for a state are too short")
     names_stage = args.own_size >= StateArgs.size
-    stage = select(names_stage, args.stage, int(Stage.INSTANTIATE))
-    _fail_if((stage < 0) | (stage >= int(Stage.EXECUTE)), Code.INVALID_ARGUMENT, "that stage has no state")
+    stage = select(names_stage, args.stage, int(HandlerStage.INSTANTIATE))
+    _fail_if((stage < 0) | (stage >= int(HandlerStage.EXECUTE)), Code.INVALID_ARGUMENT, "that stage has no state")
     context = Context(args.context)
     return context, state_of(context, stage), StateArgs(select(names_stage, address, address - WORD))
 
@@ -164,7 +164,7 @@ def ffi_fail(fn: Function, address: Value) -> None:
 @Procedure
 def ffi_run_id(fn: Function, address: Value) -> None:
     args = QueryArgs(address)
-    number = driver.Run(Context(args.context).run).number
+    number = driver.DriverState(Context(args.context).run).number
     with fn.when(number.load().eq(0)):
         number.swap_if(0, Atomic(symbol(fn, RUN_COUNT_SYMBOL)).add(1))
     args.answer = number.load()

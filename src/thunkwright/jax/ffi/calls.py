@@ -2,16 +2,27 @@
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import ADDRESS, Value, select
-from thunkwright.devices.messages import current_link
 from thunkwright.ir.dtypes import S64, U8, U32
 from thunkwright.jax.ffi import api
-from thunkwright.jax.ffi.structs import Buffer, Buffers, CallFrame, Code, Context, Failure, Future, Site, Stage, State
+from thunkwright.jax.ffi.structs import (
+    Buffers,
+    CallFrame,
+    Code,
+    Context,
+    Failure,
+    FfiBuffer,
+    Future,
+    HandlerStage,
+    Site,
+    State,
+)
 from thunkwright.runtime.core import driver, linux
 from thunkwright.runtime.core.language import WORD, Procedure, Word, c_string, call, leave_if, memory, symbol
+from thunkwright.runtime.devices.messages import current_link
 
 MESSAGE_KEY_SYMBOL = "thunkwright_ffi_message_key"  # a pthread key for the message of the thread's last failure
 
-_STAGES_WITH_A_STATE_PER_CALL = (Stage.PREPARE, Stage.INITIALIZE)
+_STAGES_WITH_A_STATE_PER_CALL = (HandlerStage.PREPARE, HandlerStage.INITIALIZE)
 # An untyped handler's status is a std::optional<std::string>. In libstdc++ a pointer to the text comes first.
 _STATUS_WORDS, _STATUS_HAS_TEXT_AT = 8, 32
 
@@ -59,10 +70,10 @@ def ffi_run_stage(fn: Function, address: Value, stage: Value) -> Value:
 
 def _new_frame(site: Site, arguments: Value, context: Context) -> CallFrame:
     fn, count = site.address.fn, site.buffer_count
-    buffers, pointers = _on_stack(fn, count * Buffer.size), _on_stack(fn, count * WORD)
-    call(fn, "memcpy", buffers, site.buffers, count * Buffer.size)
+    buffers, pointers = _on_stack(fn, count * FfiBuffer.size), _on_stack(fn, count * WORD)
+    call(fn, "memcpy", buffers, site.buffers, count * FfiBuffer.size)
     with fn.loop(0, count) as number:
-        buffer = Buffer.item(buffers, number)
+        buffer = FfiBuffer.item(buffers, number)
         buffer.data, memory(pointers)[number] = memory(arguments)[memory(site.sources)[number]], buffer.address
     frame = CallFrame.on_stack(fn)
     call(fn, "memcpy", frame.address, site.frame, CallFrame.size)
@@ -88,12 +99,12 @@ def ffi_run_stages(fn: Function, site: Value, arguments: Value, run: Value, firs
 
 @Procedure
 def ffi_instantiate(fn: Function, site: Value, arguments: Value, run: Value) -> None:
-    ffi_run_stages(fn, site, arguments, run, int(Stage.INSTANTIATE), int(Stage.INSTANTIATE))
+    ffi_run_stages(fn, site, arguments, run, int(HandlerStage.INSTANTIATE), int(HandlerStage.INSTANTIATE))
 
 
 @Procedure
 def ffi_call_typed(fn: Function, site: Value, arguments: Value, run: Value) -> None:
-    ffi_run_stages(fn, site, arguments, run, int(Stage.PREPARE), int(Stage.EXECUTE))
+    ffi_run_stages(fn, site, arguments, run, int(HandlerStage.PREPARE), int(HandlerStage.EXECUTE))
 
 
 @Procedure
@@ -106,7 +117,7 @@ def ffi_call_untyped(fn: Function, site_address: Value, arguments: Value, run: V
     results, status = operands + site.operand_count * WORD, _zeros_on_stack(fn, _STATUS_WORDS * WORD)
     output = select(site.gives_tuple.ne(0), results, memory(results)[0])
     third = select(site.config.ne(0), site.config, status)
-    call(fn, memory(site.stages)[int(Stage.EXECUTE)], output, operands, third, site.config_size, status)
+    call(fn, memory(site.stages)[int(HandlerStage.EXECUTE)], output, operands, third, site.config_size, status)
     with fn.loop(0, _STATUS_WORDS) as word, fn.when(memory(status)[word].ne(0), rare=True):
         has_text = memory(status, U8)[_STATUS_HAS_TEXT_AT].eq(1)
         text = select(has_text, memory(status)[0], c_string(fn, "its status is not success"))

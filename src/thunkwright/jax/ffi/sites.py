@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from thunkwright import cache
+from thunkwright.codegen.native import symbols
+from thunkwright.codegen.native.linker import Library
+from thunkwright.compiler import cache
 from thunkwright.compiler.identity import runtime_key
 from thunkwright.custom_calls import foreign
 from thunkwright.custom_calls.config import parse_config
@@ -17,13 +19,20 @@ from thunkwright.custom_calls.foreign import ForeignCall, Leaf
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import dtypes
 from thunkwright.jax.ffi import api, calls, handlers, structs, tasks
-from thunkwright.jax.ffi.structs import AttributeKind, Attributes, Buffer, Buffers, CallFrame, Site, Stage, State
-from thunkwright.native import symbols
-from thunkwright.native.linker import Library
-from thunkwright.pjrt.records import Arena
+from thunkwright.jax.ffi.structs import (
+    AttributeKind,
+    Attributes,
+    Buffers,
+    CallFrame,
+    FfiBuffer,
+    HandlerStage,
+    Site,
+    State,
+)
+from thunkwright.jax.pjrt.records import Arena
 from thunkwright.runtime import host
 from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core.driver import Run
+from thunkwright.runtime.core.driver import DriverState
 from thunkwright.runtime.core.language import WORD, Procedure
 from thunkwright.target import find_target
 
@@ -81,7 +90,7 @@ class OpenSite:
         self._site = arena.record(
             Site,
             run=native.address(calls.ffi_call_typed if handler.is_typed else calls.ffi_call_untyped),
-            stages=arena.array(handler.stages.get(stage.name.lower(), 0) for stage in Stage),
+            stages=arena.array(handler.stages.get(stage.name.lower(), 0) for stage in HandlerStage),
             frame=arena.array(_frame(arena, call, attributes)),
             buffers=arena.array(word for leaf in leaves for word in _buffer(arena, leaf)),
             sources=arena.array(sources),
@@ -110,7 +119,7 @@ class OpenSite:
 
     def _run(self, function: int, buffers: Sequence[int]) -> None:
         arena = Arena()
-        run = arena.record(Run)
+        run = arena.record(DriverState)
         _call(function, self.address, arena.array(buffers), run.address)
         if run["failure"]:
             host.raise_failure(ctypes.string_at(run["failure"]))
@@ -148,7 +157,9 @@ def _frame(arena: Arena, call: ForeignCall, attributes: Mapping[str, Any]) -> li
 
 def _buffer(arena: Arena, leaf: Leaf) -> list[int]:
     name, dims = leaf
-    return Buffer.pack(own_size=Buffer.size, dtype=structs.TYPE_CODES[name], rank=len(dims), dims=arena.array(dims))
+    return FfiBuffer.pack(
+        own_size=FfiBuffer.size, dtype=structs.TYPE_CODES[name], rank=len(dims), dims=arena.array(dims)
+    )
 
 
 def _encoded(text: str) -> bytes:

@@ -17,7 +17,7 @@ TYPE_CODES = {
 }  # fmt: skip
 
 
-class Stage(IntEnum):
+class HandlerStage(IntEnum):
     INSTANTIATE = 0
     PREPARE = 1
     INITIALIZE = 2
@@ -42,7 +42,7 @@ class Code(IntEnum):
     INTERNAL = 13
 
 
-class Buffer(Struct):
+class FfiBuffer(Struct):
     own_size = Field()
     dtype = Field(at=HEADER)
     data = Field()

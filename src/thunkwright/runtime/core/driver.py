@@ -55,7 +55,7 @@ class Command(Struct):
     jump = Field()  # in commands, from this one
 
 
-class Run(Struct, alignment=64):
+class DriverState(Struct, alignment=64):
     """The state of one call. Whoever makes it fills in the first five fields, and clears `stopped` and `failure`."""
 
     slots = Field()
@@ -91,8 +91,8 @@ def is_interrupted(fn: Function) -> Value:
 
 def fail(run: Value, message: Value) -> None:
     """From any task of a kernel: end the run after this launch, with an error. The C string has to outlast the call."""
-    Run(run).failure.swap_if(0, message)
-    Run(run).stopped = 1
+    DriverState(run).failure.swap_if(0, message)
+    DriverState(run).stopped = 1
 
 
 def fail_with_status(run: Value, message: Value, code: Value) -> None:
@@ -103,13 +103,13 @@ def fail_with_status(run: Value, message: Value, code: Value) -> None:
 
 
 def has_failed(run: Value) -> Value:
-    return Run(run).failure.load().ne(0)
+    return DriverState(run).failure.load().ne(0)
 
 
 @Procedure
 def poll(fn: Function, address: Value) -> Value:
     """Now and then, ask Python whether to go on. Not zero once the call has to end."""
-    run, now = Run(address), linux.nanoseconds(fn, coarse=True)
+    run, now = DriverState(address), linux.nanoseconds(fn, coarse=True)
     due = run.next_poll
     with fn.when((now >= due) & run.stopped.eq(0), rare=True), fn.when(call(fn, "pthread_self").eq(run.caller)):
         run.next_poll = now + _POLL_NS
@@ -136,7 +136,7 @@ Watch = Callable[[Command, threads.Job | None, Callable[[], object]], object]
 
 
 def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
-    run, position = Run(address), fn.variable(first)
+    run, position = DriverState(address), fn.variable(first)
     slots, local_end = run.slots, run.local_end
     job = threads.Job.on_stack(fn)
     with fn.repeat(), fn.repeat() as next_command_if:
@@ -196,7 +196,7 @@ def walk(fn: Function, address: Value, first: Value) -> None:
 @Procedure
 def drive(fn: Function, address: Value, first: Value) -> Value:
     """Called without the GIL, once `python_thread` is set. Runs from `first` to an END. Not zero if it was stopped."""
-    run = Run(address)
+    run = DriverState(address)
     run.next_poll = 0
     run.caller = select(run.python_thread.ne(0), call(fn, "pthread_self"), 0)
     run.callers_float_mode = processor.swap_float_mode(run.float_mode)
@@ -217,7 +217,7 @@ def raise_failure(fn: Function, message: Value) -> None:
 @Procedure
 def execute(fn: Function, address: Value, first: Value) -> Value:
     """`drive`, for a caller that has the GIL. Not zero if an exception is set."""
-    run = Run(address)
+    run = DriverState(address)
     run.python_thread = call(fn, "PyEval_SaveThread")
     drive(fn, address, first)
     call(fn, "PyEval_RestoreThread", run.python_thread)

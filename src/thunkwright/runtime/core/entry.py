@@ -4,7 +4,7 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import S32
 from thunkwright.runtime.core import blocks
-from thunkwright.runtime.core.driver import Run, execute
+from thunkwright.runtime.core.driver import DriverState, execute
 from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory, symbol
 
 # The functions that we use from NumPy's table, by their position in it.
@@ -17,7 +17,7 @@ DONATABLE = READABLE | _WRITEABLE
 
 # A slot is an offset from one of these bases. The parameters' leaves follow, and then the results'.
 NO_BASE, SCRATCH_BASE, CONSTANT_BASE, FIRST_PARAMETER_BASE = range(4)
-LEAVES_OFFSET = Run.size + FIRST_PARAMETER_BASE * WORD  # in the scratch block, of the bases of the leaves
+LEAVES_OFFSET = DriverState.size + FIRST_PARAMETER_BASE * WORD  # in the scratch block, of the bases of the leaves
 
 
 class _Object(Struct):
@@ -49,8 +49,8 @@ class Leaf(Struct):
     donor = Field()  # the parameter whose memory a result takes, or -1
 
 
-class Plan(Struct):
-    """What the entry knows about a program. Each call's scratch block holds a `Run`, the bases, slots and temps."""
+class CallPlan(Struct):
+    """What the entry knows about a program. A call's scratch block holds a `DriverState`, bases, slots and temps."""
 
     commands = Field()
     slots = Field()  # pairs of a base and an offset
@@ -77,7 +77,7 @@ class Plan(Struct):
 @Procedure
 def bind_arguments(fn: Function, plan_address: Value, arguments: Value, addresses: Value) -> int:
     """Note the address of each argument. Zero if one is not exactly what its parameter takes."""
-    plan = Plan(plan_address)
+    plan = CallPlan(plan_address)
     parameters = plan.parameters
     with fn.loop(0, plan.parameter_count) as number:
         leaf, argument = Leaf.item(parameters, number), _Object(memory(arguments)[number])
@@ -99,7 +99,7 @@ def bind_arguments(fn: Function, plan_address: Value, arguments: Value, addresse
 @Procedure
 def donations_overlap(fn: Function, plan_address: Value, addresses: Value) -> int:
     """Whether a donated argument shares memory with another. The order of the last call is nearly always sorted."""
-    plan = Plan(plan_address)
+    plan = CallPlan(plan_address)
     order, starts = memory(plan.by_address), memory(addresses)
     with fn.loop(1, plan.parameter_count) as unsorted:
         moving, place = order[unsorted], fn.variable(unsorted)
@@ -186,7 +186,7 @@ def new_result(fn: Function, leaf_address: Value, arguments: Value) -> Value:
     return view.address
 
 
-def _refuse(plan: Plan) -> Value:
+def _refuse(plan: CallPlan) -> Value:
     fn = plan.address.fn
     call(fn, "PyErr_Clear")
     return call(fn, "PyObject_CallNoArgs", plan.refuse)
@@ -194,8 +194,8 @@ def _refuse(plan: Plan) -> Value:
 
 @Procedure
 def prepare_run(fn: Function, plan_address: Value, scratch: Value) -> None:
-    """Fill in the `Run` and the slots, once the leaves have their addresses."""
-    plan, run, bases = Plan(plan_address), Run(scratch), memory(scratch + Run.size)
+    """Fill in the `DriverState` and the slots, once the leaves have their addresses."""
+    plan, run, bases = CallPlan(plan_address), DriverState(scratch), memory(scratch + DriverState.size)
     bases[NO_BASE], bases[SCRATCH_BASE], bases[CONSTANT_BASE] = 0, scratch, plan.constants
     run.slots, run.local_end = scratch + plan.slots_offset, scratch + plan.local_end_offset
     run.local_stride, run.threads, run.float_mode = plan.local_stride, plan.threads, plan.float_mode
@@ -210,7 +210,7 @@ def prepare_run(fn: Function, plan_address: Value, scratch: Value) -> None:
 @Procedure
 def run_program(fn: Function, plan_address: Value, arguments: Value, scratch: Value) -> Value:
     """With the arguments bound: the tuple of the results' leaves, or null."""
-    plan, addresses = Plan(plan_address), memory(scratch + LEAVES_OFFSET)
+    plan, addresses = CallPlan(plan_address), memory(scratch + LEAVES_OFFSET)
     results = call(fn, "PyTuple_New", plan.result_count)
     leave_if(results.eq(0))
     with fn.loop(0, plan.result_count) as number:
@@ -229,7 +229,7 @@ def run_program(fn: Function, plan_address: Value, arguments: Value, scratch: Va
 
 @Procedure
 def bind_and_run(fn: Function, plan_address: Value, arguments: Value, count: Value, scratch: Value) -> Value:
-    plan, addresses = Plan(plan_address), scratch + LEAVES_OFFSET
+    plan, addresses = CallPlan(plan_address), scratch + LEAVES_OFFSET
     with fn.when(count.eq(plan.argument_count)), fn.when(bind_arguments(fn, plan_address, arguments, addresses).ne(0)):
         overlap = fn.variable(fn.index(0))
         with fn.when(plan.by_address.ne(0)):
@@ -249,7 +249,7 @@ def bind_and_run(fn: Function, plan_address: Value, arguments: Value, count: Val
 @Procedure
 def call_program(fn: Function, owner: Value, arguments: Value, count: Value) -> Value:
     """A METH_FASTCALL function. `owner` is a tuple that starts with the array which holds the plan."""
-    plan = Plan(_Object(call(fn, "PyTuple_GetItem", owner, 0)).data)
+    plan = CallPlan(_Object(call(fn, "PyTuple_GetItem", owner, 0)).data)
     scratch = blocks.acquire(fn, plan.scratch_bytes)
     with fn.when(scratch.eq(0), rare=True):
         fn.leave(_refuse(plan))

@@ -170,7 +170,7 @@ class AttributeParser(Scanner):
     def attribute(self) -> Any:
         """Enumerations become strings. What no rule reads becomes None."""
         if number := self.match(_NUMBER):
-            return _number(*number.groups())
+            return self.typed(_number(*number.groups()), _ELEMENT_TYPES.get(number[4]))
         match self.text[self.position : self.position + 1]:
             case "[":
                 return self.items("[", self.attribute)
@@ -273,16 +273,20 @@ class AttributeParser(Scanner):
             self._element_type()
         return complex(float(parts[1]), float(parts[2]))
 
-    def _array(self) -> list[Any]:
+    def _array(self) -> Any:
         """`array<i64: 1, 2>`"""
         self.descend("<")
-        self.word("an element type")
+        dtype = _ELEMENT_TYPES.get(self.word("an element type"))
         values: list[Any] = []
         while self.accept("," if values else ":"):
             values.append(self.attribute())
         self.expect(">")
         self.ascend()
-        return values
+        return self.typed(values, dtype)
+
+    def typed(self, value: Any, dtype: DType | None) -> Any:
+        """A number, or a list of them, with the type that it was written with. Ops' attributes have no use for that."""
+        return value
 
     def _dense(self, is_resource: bool) -> Dense:
         self.expect("<")

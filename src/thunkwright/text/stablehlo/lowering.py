@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from thunkwright import provenance
 from thunkwright.errors import Error, LimitError, ParseError, ShapeError, UnsupportedError
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
 from thunkwright.ir.nesting import make_room
 from thunkwright.ir.ops.base import one_or_tuple
+from thunkwright.support import provenance
 from thunkwright.text import entries, limits
 from thunkwright.text.stablehlo.tree import Attributes, Function, Operation, Origin, Program, Region, Symbol, Value
 

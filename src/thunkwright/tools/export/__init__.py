@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from thunkwright.compiler import stages
+from thunkwright.compiler import cpu
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request
 from thunkwright.errors import Error, OptionError
-from thunkwright.files import replacing_together, termination_deferred
 from thunkwright.ir import Module
 from thunkwright.options import Options
+from thunkwright.support.files import replacing_together, termination_deferred
 from thunkwright.target import Target, find_target
 from thunkwright.tools.export import header, refusals
 from thunkwright.tools.export.library import build_object
@@ -51,7 +51,7 @@ def export(program: Module | str, path: str | os.PathLike[str], **options: Any) 
     refusals.check_module(module, chosen)
     interface = header.Interface.of(module)
     with replacing_together([str(header_path), str(library)]) as (header_file, library_file), Progress() as progress:
-        lowered = stages.lower(module, chosen, target, progress)
+        lowered = cpu.lower(module, chosen, target, progress)
         progress.show("generating machine code")
         code, scratch_bytes = build_object(module, lowered, target, chosen, f"{prefix}_run")
         library_file.write(_link(linker, code, library.name) if linker else code)

@@ -8,16 +8,16 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from thunkwright.codegen.function import Function, module_text
+from thunkwright.codegen.native import jit
+from thunkwright.codegen.native.linker import Code
 from thunkwright.codegen.values import ADDRESS, Value, intrinsic
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.ir.dtypes import S32, S64
-from thunkwright.native import jit
-from thunkwright.native.linker import Code
 from thunkwright.options import Options
 from thunkwright.runtime.core import blocks, driver, entry, linux, processor, threads
-from thunkwright.runtime.core.driver import Command, Opcode, Run
-from thunkwright.runtime.core.entry import Plan
+from thunkwright.runtime.core.driver import Command, DriverState, Opcode
+from thunkwright.runtime.core.entry import CallPlan
 from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory
 from thunkwright.runtime.direct import lay_out_call
 from thunkwright.runtime.image import Image, build_image
@@ -54,17 +54,17 @@ def start_up(fn: Function) -> None:
     machine = _Machine(_global(fn, "export.machine"))
     machine.is_supported, machine.cores = features.is_supported(fn), linux.allowed_cores(fn)
     heap = blocks.Heap(_global(fn, blocks.HEAP_SYMBOL))
-    heap.most_idle = (Plan(_global(fn, "export.plan")).scratch_bytes + linux.PAGE) * _SPARE_BLOCKS
+    heap.most_idle = (CallPlan(_global(fn, "export.plan")).scratch_bytes + linux.PAGE) * _SPARE_BLOCKS
     call(fn, "pthread_atfork", 0, 0, forget_threads.address(fn))
 
 
 @Procedure
 def run_exported(fn: Function, arguments: Value, results: Value) -> int:
-    plan = Plan(_global(fn, "export.plan"))
+    plan = CallPlan(_global(fn, "export.plan"))
     scratch = blocks.acquire(fn, plan.scratch_bytes)
     leave_if(scratch.eq(0), Status.OUT_OF_MEMORY.value)
-    call(fn, "memset", scratch, 0, Run.size)
-    run, leaves = Run(scratch), memory(scratch + entry.LEAVES_OFFSET)
+    call(fn, "memset", scratch, 0, DriverState.size)
+    run, leaves = DriverState(scratch), memory(scratch + entry.LEAVES_OFFSET)
     with fn.loop(0, plan.parameter_count) as number:
         leaves[number] = memory(arguments)[number]
     with fn.loop(0, plan.result_count) as number:
@@ -132,9 +132,9 @@ def _data(image: Image, float_mode: int) -> tuple[dict[str, str], int]:
         if command[Command.words["opcode"]] in (Opcode.CALL, Opcode.LAUNCH):
             command[column] = kernels[command[column]]  # COPY_KERNEL picks the last
     counts = {"parameter_count": len(image.parameters), "result_count": len(image.results)}
-    plan: list[int | str] = [*Plan.pack(float_mode=float_mode, **counts, **layout)]
+    plan: list[int | str] = [*CallPlan.pack(float_mode=float_mode, **counts, **layout)]
     for field in "commands", "slots", "constants":
-        plan[Plan.words[field]] = f"export.{field}"
+        plan[CallPlan.words[field]] = f"export.{field}"
 
     escaped = "\\" * bool(size) + constants.tobytes().hex("\\")
     values = {

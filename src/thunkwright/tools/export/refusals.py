@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from thunkwright.codegen.function import Function
+from thunkwright.codegen.native import jit, symbols
 from thunkwright.errors import UnsupportedError
-from thunkwright.expand.dynamic import is_dynamic
-from thunkwright.expand.shards import mesh_size
 from thunkwright.ir import Instr, Module, ops
 from thunkwright.ir.groups import DeviceGrid
-from thunkwright.native import jit, symbols
 from thunkwright.options import Options
+from thunkwright.passes.expand.dynamic import is_dynamic
+from thunkwright.passes.expand.shards import mesh_size
 from thunkwright.target import Target
 from thunkwright.thunks.tree import HostCall, Launch, Program, Thunk
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from thunkwright import text
 from thunkwright.compiler.request import Request, parameter_names
 from thunkwright.errors import Error, OptionError
-from thunkwright.expand.dynamic import is_dynamic
 from thunkwright.ir import Module
 from thunkwright.options import Options
+from thunkwright.passes.expand.dynamic import is_dynamic
 from thunkwright.runtime.arguments import checked_value
 from thunkwright.tools import values
 from thunkwright.tools.reduce import checks
 from thunkwright.tools.reduce.blame import blame
 from thunkwright.tools.reduce.case import Case
 from thunkwright.tools.reduce.output import Output
-from thunkwright.tools.reduce.run import Run
+from thunkwright.tools.reduce.run import CaseRun
 
 __all__ = ["Reduction", "reduce"]
 
@@ -59,7 +59,7 @@ def reduce(
     check = (
         checks.Comparison(chosen, against or "interpreter", tolerance) if command is None else checks.Command(command)
     )
-    run = Run(check, chosen, Output(Path(path)), timeout, progress or (lambda line: None))
+    run = CaseRun(check, chosen, Output(Path(path)), timeout, progress or (lambda line: None))
     with contextlib.closing(check), run.interpreter:
         case = run.shrink(case)
         if comparison := check if isinstance(check, checks.Comparison) else None:

@@ -15,9 +15,9 @@ from typing import Any
 
 from thunkwright import compiler, text
 from thunkwright.errors import Error, OptionError
-from thunkwright.expand.constants import FillElidedConstants
 from thunkwright.options import Options, unknown
 from thunkwright.passes import Pipeline
+from thunkwright.passes.expand.constants import FillElidedConstants
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.executable import Executable
 from thunkwright.tools import values
@@ -59,7 +59,9 @@ class Comparison:
         if against not in (known := (*compiler.BACKENDS, "xla")):
             raise unknown("backend to compare with", against, known)
         if against == "xla" and not importlib.util.find_spec("jax"):
-            raise Error("comparing with XLA needs JAX", cause="dependency", remedy="pip install 'thunkwright[jax]'")
+            raise Error(
+                "comparing with XLA needs JAX", cause="dependency", remedy="pip install '.[jax]' in the checkout"
+            )
         self.options, self._against, self._tolerance = options, against, tolerance
         self.reference = {"xla": "XLA", "interpreter": "the interpreter"}.get(against, f"the {against} backend")
         self._xla, self._ours = Worker(_on_xla, fresh=True), Worker(self._compare)

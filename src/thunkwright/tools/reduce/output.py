@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from thunkwright.errors import Error
-from thunkwright.files import replacing_together
+from thunkwright.support.files import replacing_together
 from thunkwright.tools import values
 from thunkwright.tools.reduce.case import Case
 

@@ -21,7 +21,7 @@ _FIRST_TIMEOUT = 60.0
 _QUIET_SECONDS = 5
 
 
-class Run:
+class CaseRun:
     failure: Failure
 
     def __init__(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from thunkwright import files
+from thunkwright.support import files
 from thunkwright.tools.trial import records
 from thunkwright.tools.trial.records import OURS, XLA, Tally
 

@@ -1,0 +1,1 @@
+"""What each kind of machine decides. `protocol.Backend` is all that the compiler knows of one."""

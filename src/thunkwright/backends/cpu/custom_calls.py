@@ -1,0 +1,93 @@
+"""Custom calls on the CPU."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thunkwright.backends.cpu.algorithms.sparse import implement_sparse_product
+from thunkwright.backends.cpu.lapack import kernels
+from thunkwright.codegen.kernel import Frame, Implementation, Kernel
+from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.native import symbols
+from thunkwright.codegen.values import ADDRESS
+from thunkwright.custom_calls import ForeignCall, LapackPlan, NativeCall, registry, resolve
+from thunkwright.custom_calls.sparse import SparseProduct
+from thunkwright.fusion.prepare import tiny_linalg
+from thunkwright.ir import Builder, Instr, Shape, ops
+from thunkwright.ir.dtypes import U8
+from thunkwright.ir.groups import DeviceGrid
+from thunkwright.passes import Rules
+from thunkwright.runtime.core import language
+from thunkwright.target import Target
+
+_NATIVE_PREFIX = "custom_call."  # followed by the name in hexadecimal, since it is the user's text
+
+symbols.provide(
+    _NATIVE_PREFIX, lambda symbol: registry.native_address(bytes.fromhex(symbol.removeprefix(_NATIVE_PREFIX)).decode())
+)
+
+prepare = Rules("prepare_custom_calls")
+
+
+@prepare.rule(ops.CustomCall)
+def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
+    """Checks every call. LAPACK's are unrolled if tiny, and otherwise get their matrices transposed."""
+    plan = resolve(instr)
+    if not isinstance(plan, LapackPlan) or plan.transposed:
+        return None
+    results = tiny_linalg.unroll(b, plan, instr.operands) or _transposed_call(b, plan, instr)
+    return b.pack(results) if instr.shape.is_tuple else results[0]
+
+
+def _transposed_call(b: Builder, plan: LapackPlan, instr: Instr) -> list[Instr]:
+    rank = len(plan.batch)
+
+    def transposed(x: Instr) -> Instr:
+        return b.transpose(x, [*range(rank), *reversed(range(rank, x.shape.rank))])
+
+    assert isinstance(instr.op, ops.CustomCall)
+    op = replace(instr.op, custom_call_target=f"lapack_{plan.routine}_transposed")
+    shape = instr.shape.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[:rank] + leaf.dims[rank:][::-1]))
+    call = b.add(op, *map(transposed, instr.operands), shape=shape, name=instr.name)
+    call.attributes = {key: text for key, text in instr.attributes.items() if key in ("backend_config", "metadata")}
+    return [transposed(result) for result in b.unpack(call)]
+
+
+def implement(
+    instr: Instr, target: Target, grid: DeviceGrid
+) -> Implementation | Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]:
+    """Kernels, or a Python function that fills the results. `prepare` must have run."""
+    call = resolve(instr)
+    if isinstance(call, LapackPlan):
+        assert call.transposed
+        return kernels.implement(call, target)
+    if isinstance(call, SparseProduct):
+        return implement_sparse_product(call, target)
+    if isinstance(call, NativeCall):
+        return Implementation([Kernel("custom_call", lambda frame: _call_native(frame, call))])
+    if isinstance(call, ForeignCall):
+        symbol = replace(call, grid=grid).symbol
+        return Implementation([Kernel("foreign_call", lambda frame: _call_foreign(frame, symbol))])
+    return call
+
+
+def _call_foreign(frame: Frame, symbol: str) -> None:
+    site = language.symbol(frame.fn, symbol)
+    language.call(frame.fn, language.memory(site)[0], site, frame.arguments, frame.run)
+
+
+def _call_native(frame: Frame, call: NativeCall) -> None:
+    fn = frame.fn
+
+    def addresses(leaves: tuple[Shape, ...], first: int) -> Pointer:
+        table = fn.stack(ADDRESS, len(leaves))
+        for slot, number in enumerate(number for number, leaf in enumerate(leaves, first) if leaf.is_array):
+            table[slot] = frame.argument(number, U8).address
+        return table
+
+    config = fn.table(np.frombuffer(call.config + b"\0", np.uint8))
+    tables = addresses(call.operands, 0), addresses(call.results, len(call.operands)), fn.table(call.shapes), config
+    fn.call(_NATIVE_PREFIX + call.name.encode().hex(), None, *(table.address for table in tables))

@@ -1,0 +1,82 @@
+"""What runs each instruction on the CPU."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from thunkwright.backends.cpu import algorithms, custom_calls, serial
+from thunkwright.backends.cpu.algorithms.rng import implement_rng_state
+from thunkwright.backends.cpu.loops.grids import GridEmitter
+from thunkwright.backends.shared import fingerprint, no_code_for, rng_state, with_workspace
+from thunkwright.codegen.kernel import Implementation, Kernel
+from thunkwright.fusion.loops.lower import Lowering
+from thunkwright.fusion.loops.nodes import Grid
+from thunkwright.fusion.loops.plan import has_plan
+from thunkwright.ir import Instr, Module, ops
+from thunkwright.ir.groups import DeviceGrid
+from thunkwright.options import Options
+from thunkwright.scheduling.buffers.steps import Compute, Loop
+from thunkwright.target import Target
+from thunkwright.thunks.emitter import Call
+
+if TYPE_CHECKING:
+    from thunkwright.backends.cpu.collectives import DeviceEmitter
+
+_LAUNCHES_IN_A_LOOP = 10_000  # a guess, which only decides how much code a kernel is worth
+
+
+def _kernel(name: str, grid: Grid, launches: int) -> Kernel:
+    return Kernel(name, lambda frame: GridEmitter(grid, frame, launches).emit(), grid.task.extent)
+
+
+class CpuEmitter:
+    def __init__(self, module: Module, target: Target, options: Options) -> None:
+        self._module, self._entry, self._target, self._options = module, module.entry, target, options
+        self._implementations: dict[Hashable, Implementation] = {}
+        self._grid = DeviceGrid.of(module.attributes)
+        self._device_count = self._grid.devices
+        self._rng_state = rng_state(self._device_count)
+
+    def calls(self, run: Compute) -> Sequence[Call]:
+        instr = run.instr
+        if isinstance(instr.op, ops.DeviceOp):
+            return self._devices.calls(run)
+        is_custom = isinstance(instr.op, ops.CustomCall)
+        found = custom_calls.implement(instr, self._target, self._grid) if is_custom else self._find(instr)
+        if not isinstance(found, Implementation):
+            return [Call(found, run.inputs, run.outputs)]
+        return with_workspace(found, run, self._rng_state)
+
+    @functools.cached_property
+    def _devices(self) -> "DeviceEmitter":
+        from thunkwright.backends.cpu.collectives import (
+            DeviceEmitter,  # only a program that uses it pays for the import
+        )
+
+        return DeviceEmitter(self._module)
+
+    def loop_as_call(self, loop: Loop) -> Call | None:
+        return None if self._options.watches_thunks else serial.loop_as_call(loop, self.calls)
+
+    def _find(self, instr: Instr) -> Implementation:
+        key = fingerprint(instr), instr.parent is self._entry
+        if (found := self._implementations.get(key)) is None:
+            found = self._implementations[key] = self._implement(instr)
+        return found
+
+    def _implement(self, instr: Instr) -> Implementation:
+        if has_plan(instr):
+            lowering = Lowering(instr)
+            name = "_".join(dict.fromkeys(stage.kind for stage in lowering.plan.stages))
+            launches = 1 if instr.parent is self._entry else _LAUNCHES_IN_A_LOOP
+            return Implementation([_kernel(name, grid, launches) for grid in lowering.grids], lowering.workspace_bytes)
+        if isinstance(instr.op, ops.Fusion):
+            from thunkwright import libraries  # only a program that uses one pays for the import
+
+            return libraries.implement(instr, self._target, self._options)
+        if isinstance(instr.op, ops.RngGetAndUpdateState):
+            number = self._devices.number if self._device_count > 1 else lambda frame: frame.fn.index(0)
+            return implement_rng_state(instr.op.delta, number)
+        if isinstance(instr.op, algorithms.HANDLES):
+            return algorithms.implement(instr, self._target)
+        raise no_code_for(instr, "cpu")

@@ -1,0 +1,224 @@
+"""How a nest's loops run: which are merged, which one fills the vector lanes, and which are unrolled."""
+
+import itertools
+import math
+from collections import Counter
+
+from thunkwright.codegen.nests.addressing import SHUFFLED_STRIDE
+from thunkwright.codegen.nests.levels import Level, merged_levels, weight
+from thunkwright.fusion.loops.index import Affine, Var
+from thunkwright.fusion.loops.nodes import Fold, Load, Nest, Where, in_order
+from thunkwright.ir import Computation, dtypes
+from thunkwright.target import Target
+
+_UNROLLED_FOLD = 16
+_CODE_BUDGET = 320  # instructions that unrolling may make of one body
+_WORTH_UNROLLING = 3000  # instructions run, per call of the program
+_TOO_FEW_FOR_VECTORS = 4  # points
+_POINTS_IN_REGISTERS, _STEPS_IN_REGISTERS = 64, 8  # the most for which a nest's arrays can stay there
+_SHORT_LOOP = 4  # turns
+_HIDES_A_MASK = 20  # instructions in a body, beside which computing a mask in every turn costs little
+_HIDES_A_REMAINDER = 16  # steps
+_LONG_RUN = 4096  # vector steps, from which more code for more overlap pays
+
+
+class Schedule:
+    def __init__(self, nest: Nest, target: Target, repeats: int) -> None:
+        self._nest, self._target = nest, target
+        self.nodes = in_order(nest.roots)
+        loads = [node for node in self.nodes if isinstance(node, Load)]
+        self._accesses = [(load.offset, False) for load in loads] + [(store.offset, True) for store in nest.stores]
+        indices = [i for node in self.nodes for i in node.indices] + [store.offset for store in nest.stores]
+        self.loops = merged_levels(nest.loops, indices, nest.ordered)
+        self.folds = {node: merged_levels(node.loops, indices) for node in self.nodes if isinstance(node, Fold)}
+        self._levels = {level.var: level for level in itertools.chain(self.loops, *self.folds.values())}
+        self._weights = Counter[frozenset[Var]]()
+        for node in self.nodes:
+            variables = node.variables | frozenset(node.loops) if isinstance(node, Fold) else node.variables
+            self._weights[variables] += weight(node)
+        self._body = sum(size for variables, size in self._weights.items() if variables) + len(nest.stores)
+        self._lanes = self._lane_count()
+
+        self._points = math.prod(level.extent for level in self.loops)
+        self._longest_fold = max(map(_size, self.folds.values()), default=1)
+        self._copies, self._transposes = 1, False
+        few = self._points * self._longest_fold <= _TOO_FEW_FOR_VECTORS
+        candidates = [level for level in reversed(self.loops) if level.var not in nest.ordered]
+        candidates += [ls[-1] for fold, ls in self.folds.items() if ls and not isinstance(fold.combine, Computation)]
+        self.vector = None if few else min([*candidates, None], key=self._cost)
+        if self.vector:
+            self._vectorise(self.vector)
+        self._unroll(self._points * repeats)
+
+    def prefetch_distances(self) -> dict[Load, int]:
+        """The loads that should fetch what the vector loop needs two turns on, and how many elements away that is.
+
+        A reduction down the columns of a large array reads a short piece of many rows, which no hardware foresees.
+        """
+        vector = self.vector
+        if vector is None or vector not in self.loops or vector.is_unrolled:
+            return {}
+        folded = in_order(value for fold, levels in self.folds.items() if _size(levels) > 8 for value in fold.values)
+        large = (x for x in folded if isinstance(x, Load) and x.buffer.bytes > self._target.cache_bytes)
+        return {load: 2 * vector.unroll * vector.width for load in large if load.offset.stride(vector.var) == 1}
+
+    def _lane_count(self) -> int:
+        """A vector's worth of the element size that most of the work has."""
+        sizes = Counter[int]()
+        for node in self.nodes:
+            if node.variables and node.dtype is not dtypes.PRED:
+                computed = node.dtype.is_float and not isinstance(node, Load | Where)
+                sizes[max(node.dtype.real.size, 4 * computed)] += weight(node)
+        for store in self._nest.stores:
+            sizes[store.buffer.dtype.real.size] += 1
+        return self._target.vector_bytes // (8 if 3 * sizes[8] > sizes.total() else min(max(sizes), 4))
+
+    def _width(self, level: Level) -> int:
+        return min(self._lanes, 1 << (level.extent - 1).bit_length())
+
+    def _cost(self, vector: Level | None) -> float:
+        order = sorted(self.loops, key=lambda level: level is vector)
+        width = self._width(vector) if vector else 1
+
+        def count(variables: frozenset[Var]) -> float:
+            """How often an instruction on these variables runs, once it is hoisted."""
+            own = [self._levels[var] for var in variables if var in self._levels]
+            in_loop = any(level not in order and level.extent > _UNROLLED_FOLD for level in own)
+            last = len(order) if in_loop else max((order.index(level) for level in own if level in order), default=0)
+            around = own + [level for level in order[:last] if level not in own]
+            return math.prod(-(-level.extent // width) if level is vector else level.extent for level in around)
+
+        total = sum(size * count(variables) for variables, size in self._weights.items())
+        if vector:
+            total += sum(
+                self._penalty(*access, vector, width) * count(access[0].variables) for access in self._accesses
+            )
+            for fold, levels in self.folds.items():
+                if vector in levels:
+                    batched = self.loops and self.loops[-1].extent >= width and self._body < 12
+                    total += (4 if batched else 3 * width.bit_length()) * count(fold.variables)
+        return total
+
+    def _penalty(self, offset: Affine, is_store: bool, vector: Level, width: int) -> float:
+        """What an access costs beyond a plain one."""
+        stride = _lane_stride(offset, vector, width)
+        if stride in (0, 1):
+            return 0
+        if stride is None:
+            return 2.5 * width
+        if is_store:
+            woven = any(offset.stride(level.var) == 1 and level.extent == stride for level in self.loops)
+            return 2 if woven and stride <= SHUFFLED_STRIDE else 2 * width
+        if abs(stride) <= SHUFFLED_STRIDE:
+            return abs(stride)
+        across = self._across(offset)
+        return 1.5 * width if across is None else 2 + 2 * width / min(across.extent, width)
+
+    def _across(self, offset: Affine) -> Level | None:
+        """A loop along which a strided load is contiguous, so that several steps of it can be transposed."""
+        levels = (level for level in self._levels.values() if level.var not in self._nest.ordered)
+        return next((level for level in levels if offset.stride(level.var) == 1 and level.extent >= 4), None)
+
+    def _vectorise(self, vector: Level) -> None:
+        # Masks would keep a small array in memory.
+        in_registers = self._points <= _POINTS_IN_REGISTERS and vector.extent <= self._lanes
+        vector.masked = self._target.has_masks and not in_registers
+        vector.width = self._width(vector) if vector.masked else min(self._lanes, vector.extent)
+        if vector in self.loops:
+            self.loops.sort(key=lambda level: level is vector)
+
+    def _unroll(self, total_points: int) -> None:
+        """Every copy of the body costs compile time, so a nest that does little work gets none."""
+        vector = self.vector
+        vector_steps = total_points * self._longest_fold / (vector.width if vector else 1)
+        if vector_steps * self._body >= _WORTH_UNROLLING or (not vector and self._points <= _TOO_FEW_FOR_VECTORS):
+            free = [level for level in self.loops if level.var not in self._nest.ordered]
+            self._unroll_folds()
+            self._unroll_transposes(free)
+            self._unroll_short_loops(free)
+            self._unroll_for_overlap(free, vector_steps)
+        if vector and vector.masked and vector.unroll == 1:
+            is_cold = vector_steps * self._body < _WORTH_UNROLLING
+            is_plain = all(_lane_stride(offset, vector, vector.width) in (0, 1) for offset, _ in self._accesses)
+            vector.one_body = is_cold or (self._body > _HIDES_A_MASK and is_plain)
+
+    def _unroll_short_loops(self, free: list[Level]) -> None:
+        if math.prod(level.steps for level in free) <= _STEPS_IN_REGISTERS and self._points <= _POINTS_IN_REGISTERS:
+            for level in free:
+                self._grow(level, level.steps)
+        for level in free[-2:]:
+            if level is not self.vector and level.extent <= _SHORT_LOOP:
+                self._grow(level, level.extent)
+
+    def _unroll_for_overlap(self, free: list[Level], vector_steps: float) -> None:
+        vector = self.vector
+        if any(not level.is_unrolled for levels in self.folds.values() for level in levels):
+            self._unroll_chains(free)
+        elif vector and vector not in free and free:
+            self._grow(free[-1], vector.width, 2 * _CODE_BUDGET, power_of_two=True)  # rows share their last steps
+        elif vector and self._copies == 1 and vector_steps >= _LONG_RUN:
+            self._grow(vector, 2 if vector.steps % 2 == 0 or vector.steps > _HIDES_A_REMAINDER else 1)
+
+    def _grow(self, level: Level, factor: int, budget: int = _CODE_BUDGET, power_of_two: bool = False) -> None:
+        """Unroll by up to `factor`, and by a divisor of the trip count if one is near."""
+        others = self._copies // level.unroll
+        factor = min(factor, level.steps, budget // (self._body * others))
+        if factor > level.unroll:
+            divisors = (f for f in range(factor, factor // 2, -1) if level.steps % f == 0)
+            level.unroll = 1 << (factor.bit_length() - 1) if power_of_two else next(divisors, factor)
+            self._copies = others * level.unroll
+
+    def _unroll_folds(self) -> None:
+        most = 1
+        for levels in self.folds.values():
+            self._copies = 1
+            for level in reversed(levels):
+                copies = level.steps * self._copies
+                if copies > (4 if level is self.vector else _UNROLLED_FOLD) or copies * self._body > 2 * _CODE_BUDGET:
+                    break
+                self._grow(level, level.steps, 2 * _CODE_BUDGET)
+            most = max(most, self._copies)
+        self._copies = most
+
+    def _unroll_transposes(self, free: list[Level]) -> None:
+        """A strided load becomes rows to transpose, if the loop along those rows is unrolled."""
+        vector, innermost = self.vector, [levels[-1] for levels in self.folds.values() if levels]
+        for offset, is_store in self._accesses if vector else ():
+            assert vector is not None
+            strided = not is_store and abs(_lane_stride(offset, vector, vector.width) or 0) > SHUFFLED_STRIDE
+            across = self._across(offset) if strided else None
+            if across and across is not vector and across in free + innermost:
+                self._transposes = True
+                if across.unroll == 1 and self._copies <= 16:
+                    run = min(vector.width, across.extent, max(4, _CODE_BUDGET // (3 * self._body * self._copies)))
+                    across.unroll = 1 << (run.bit_length() - 1)
+                    self._copies *= across.unroll
+                    self._body += 6  # each copy's share of the shuffles
+
+    def _unroll_chains(self, free: list[Level]) -> None:
+        """Independent accumulators hide the latency of a reduction's chain."""
+        vector = self.vector
+
+        def chains() -> int:
+            return math.prod(level.unroll for level in {*free, vector} if level)
+
+        if vector and vector not in free:
+            self._grow(vector, 4 // chains())
+        for level in reversed(free[-2:] if not self._transposes else []):
+            self._grow(level, level.unroll * self._target.vector_registers // 4 // chains())
+        for fold, levels in self.folds.items() if vector in free or not vector else ():
+            if levels and levels[-1].unroll == 1 and not isinstance(fold.combine, Computation):
+                self._grow(levels[-1], 8 // chains())
+
+
+def _size(levels: list[Level]) -> int:
+    return math.prod(level.extent for level in levels)
+
+
+def _lane_stride(offset: Affine, vector: Level, width: int) -> int | None:
+    stride = offset.stride(vector.var)
+    if stride is None:
+        lane = Var("lane", min(width, vector.extent))
+        start = Var("step", -(-vector.extent // width)).index * width
+        return offset.where({vector.var: start + lane.index}).unguarded().stride(lane)
+    return stride

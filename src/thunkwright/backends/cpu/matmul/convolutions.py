@@ -1,0 +1,138 @@
+"""Convolutions as matmuls over a padded input, with the vector lanes along output features or along a row of pixels."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile
+from thunkwright.fusion.loops import definitions
+from thunkwright.fusion.loops.views import strides
+from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.passes import Rules
+
+_PRODUCTS_WORTH_SPLITTING = 1 << 20
+_MOST_PHASES = 16
+
+split_dilated_inputs = Rules("split_dilated_inputs")
+
+
+@split_dilated_inputs.rule(ops.Convolution)
+def by_phase(b: Builder, instr: Instr) -> Instr | None:
+    """Over an input with holes, every n-th output is a plain convolution with every n-th tap."""
+    op, (x, kernel) = instr.op, instr.operands
+    assert isinstance(op, ops.Convolution)
+    dilated = [s for s, w in enumerate(op.window) if w.base_dilation > 1 and w.stride == w.window_dilation == 1]
+    small = instr.shape.size * definitions.reduction_size(instr) < _PRODUCTS_WORTH_SPLITTING
+    if not dilated or small or math.prod(w.base_dilation for w in op.window) > _MOST_PHASES:
+        return None
+    spatial, w = dilated[0], op.window[dilated[0]]
+    x_dim, kernel_dim, dim = (labels[2 + spatial] for labels in op.dim_labels)
+    gap, dims = w.base_dilation, instr.shape.dims
+    count = -(-dims[dim] // gap)
+    kernel = b.add(ops.Reverse((kernel_dim,)), kernel) if w.reversed else kernel
+    shape, phases = Shape(definitions.product_type(instr), (*dims[:dim], count, *dims[dim + 1 :])), []
+    for phase in range(gap):
+        first = (w.low - phase) % gap
+        taps, low = len(range(first, w.size, gap)), (w.low - phase - first) // gap
+        if taps:
+            window = list(op.window)
+            window[spatial] = ops.WindowDim(taps, low=low, high=count + taps - 1 - low - x.shape.dims[x_dim])
+            some = b.slice(kernel, kernel_dim, first, w.size, gap)
+            part = b.add(dataclasses.replace(op, window=tuple(window)), x, some, shape=shape)
+        else:
+            part = b.full(shape, 0)
+        if shape.dtype.is_float or shape.dtype.is_complex:
+            skipped = _times_holes(b, b.convert(kernel, shape.dtype), kernel_dim, first, gap, op.dim_labels.kernel[0])
+            part = b.add(ops.Add(), part, b.broadcast(skipped, shape.dims, [op.dim_labels.output[1]]))
+        phases.append(b.reshape(part, [*dims[:dim], count, 1, *dims[dim + 1 :]]))
+    woven = b.reshape(b.add(ops.Concatenate((dim + 1,)), *phases), [*dims[:dim], count * gap, *dims[dim + 1 :]])
+    return b.convert(b.slice(woven, dim, 0, dims[dim]), instr.shape.dtype)
+
+
+def _times_holes(b: Builder, kernel: Instr, dim: int, first: int, gap: int, feature_dim: int) -> Instr:
+    """Per output feature, what the taps that a phase leaves out would add: zero, or NaN if one is not finite."""
+    taps = kernel.shape.dims[dim]
+    is_taken = b.broadcast(b.constant([tap % gap == first for tap in range(taps)]), kernel.shape.dims, [dim])
+    zeros = b.full(kernel.shape.with_dims(kernel.shape.dims), 0)
+    products = b.add(ops.Select(), is_taken, zeros, b.add(ops.Multiply(), kernel, zeros))
+    return b.reduce(products, ops.Add(), 0, [d for d in range(kernel.shape.rank) if d != feature_dim])
+
+
+def _padded(b: Builder, op: ops.Convolution, x: Instr) -> tuple[ops.Convolution, Instr]:
+    padding = [(0, 0, 0)] * x.shape.rank
+    for d, w in zip(op.dim_labels.input[2:], op.window, strict=True):
+        padding[d] = w.low, w.high, w.base_dilation - 1
+    if any(map(any, padding)):
+        x = b.add(ops.Pad(tuple(padding)), x, b.constant(0, x.shape.dtype))
+    return dataclasses.replace(op, window=tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)), x
+
+
+def _with_last(labels: ops.Dims, role: int) -> tuple[list[int], ops.Dims]:
+    """The order of dimensions that puts one role last, and the labels after that transpose."""
+    order = sorted(range(len(labels)), key=lambda d: d == labels[role])
+    return order, tuple(map(order.index, labels))
+
+
+def _restored(b: Builder, x: Instr, order: Sequence[int]) -> Instr:
+    return b.transpose(x, map(order.index, range(len(order))))
+
+
+def as_matmul(operands: Operands, instr: Instr) -> Product | None:
+    op, x, dims = instr.op, instr.operands[0], instr.shape.dims
+    assert isinstance(op, ops.Convolution)
+    labels, size, depth = op.dim_labels, instr.shape.size, definitions.reduction_size(instr)
+    features = dims[labels.output[1]] // (op.feature_group_count * op.batch_group_count)
+    minor = max((d for d, extent in enumerate(dims) if extent > 1), default=0)
+
+    def cycles(role: int, rows: int, columns: int) -> float:
+        if not is_worthwhile(rows, columns, depth):
+            return math.inf
+        return size / columns * depth * operands.vectors(columns, x) + size * TRANSPOSING * (
+            labels.output[role] != minor
+        )
+
+    by_features, by_pixels = cycles(1, size // dims[labels.output[1]], features), math.inf
+    row = max(range(2, len(dims)), key=labels.output.__getitem__, default=None)
+    if row is not None and op.window[row - 2].stride == 1:
+        by_pixels = 1.15 * cycles(row, features, dims[labels.output[row]])  # its loads are not aligned
+        by_pixels += x.shape.size * TRANSPOSING * (strides(x)[labels.input[row]] != 1)
+    if row is not None and by_pixels < by_features:
+        return lambda x, kernel, total: _along_pixels(operands, op, row, x, kernel, total)
+    return None if by_features == math.inf else lambda x, kernel, total: _along_features(operands, op, x, kernel, total)
+
+
+def _along_features(operands: Operands, op: ops.Convolution, x: Instr, kernel: Instr, total: DType) -> Instr:
+    b, labels, rank = operands.b, op.dim_labels, x.shape.rank
+    (kernel_order, kernel_labels), (order, output_labels) = _with_last(labels.kernel, 0), _with_last(labels.output, 1)
+    ungrouped = op.feature_group_count == op.batch_group_count == 1
+    channels_last = labels.input[1] == rank - 1 and kernel_labels[1] == rank - 2
+    dtype = operands.dtype(x, kernel, total, pairs_up=ungrouped and channels_last and x.shape.dims[-1] % 2 == 0)
+    result = op.infer([x.shape, kernel.shape], None)
+    op, x = _padded(b, op, b.convert(x, dtype))
+    kernel = b.convert(b.transpose(kernel, kernel_order), dtype)
+    rows = result.size // kernel.shape.dims[-1]
+    kernel = operands.packed(kernel, rank - 1, rows, total) if ungrouped else operands.contiguous(kernel)
+    op = dataclasses.replace(op, dim_labels=ops.ConvLabels(labels.input, kernel_labels, output_labels))
+    return _restored(b, operands.matmul(op, x if dtype is total else operands.contiguous(x), kernel, total), order)
+
+
+def _along_pixels(operands: Operands, op: ops.Convolution, row: int, x: Instr, kernel: Instr, total: DType) -> Instr:
+    b, labels = operands.b, op.dim_labels
+    (x_order, x_labels), (order, output_labels) = _with_last(labels.input, row), _with_last(labels.output, row)
+    op = dataclasses.replace(op, dim_labels=ops.ConvLabels(x_labels, labels.kernel, output_labels))
+    op, x = _padded(b, op, b.convert(b.transpose(x, x_order), total))
+    return _restored(b, operands.matmul(op, operands.contiguous(x), b.convert(kernel, total), total), order)
+
+
+def with_explicit_padding(b: Builder, instr: Instr) -> Instr | None:
+    """For plain loops: padding the last dimension once beats masking the loads of every tap."""
+    op, (x, kernel) = instr.op, instr.operands
+    assert isinstance(op, ops.Convolution)
+    minor = max((d for d, extent in enumerate(x.shape.dims) if extent > 1), default=0)
+    if not any(
+        d == minor and (w.low > 0 or w.high > 0) for d, w in zip(op.dim_labels.input[2:], op.window, strict=True)
+    ):
+        return None
+    total = definitions.product_type(instr)  # not every narrow type has a zero
+    op, x = _padded(b, op, b.convert(x, total))
+    return b.add(op, x, b.convert(kernel, total), shape=instr.shape)

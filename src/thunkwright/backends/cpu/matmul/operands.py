@@ -1,0 +1,72 @@
+"""What dots and convolutions share in getting ready for the micro-kernels.
+
+The result's last dimension is one operand's, and contiguous in it. Packing that operand into panels is a `copy` with a
+tiled layout, so it is shared, hoisted out of loops, and fused with what makes the operand, like any other op.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from thunkwright.backends.cpu.matmul import microkernel
+from thunkwright.fusion.loops import storage
+from thunkwright.fusion.loops.views import strides
+from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.target import Target
+
+_MARK = '"matmul"'
+_FEW_ROWS = 256  # with no more, packing as the micro-kernels go beats a pass of its own over the right operand
+_FEWEST_PRODUCTS = 1500  # below this, plain loops beat a call
+
+TRANSPOSING = 0.5  # cycles per element
+Product = Callable[[Instr, Instr, DType], Instr]  # builds the op on real operands, summing in the given type
+
+
+def is_matmul(instr: Instr) -> bool:
+    return instr.attributes.get("backend_config") == _MARK
+
+
+def is_worthwhile(rows: int, columns: int, depth: int) -> bool:
+    return rows >= 3 and columns >= 4 and depth >= 4 and rows * columns * depth >= _FEWEST_PRODUCTS
+
+
+def _is_loop_invariant(x: Instr) -> bool:
+    """Whether `x` only views state that a loop hands on unchanged, so that its packing would be hoisted."""
+    while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse):
+        x = x.operands[0]
+    root = x.parent.root
+    is_state = isinstance(x.op, ops.GetTupleElement) and isinstance(x.operands[0].op, ops.Parameter)
+    return is_state and isinstance(root.op, ops.Tuple) and x in root.operands
+
+
+@dataclass
+class Operands:
+    b: Builder
+    target: Target
+
+    def vectors(self, columns: int, like: Instr) -> int:
+        return -(-columns * max(like.shape.dtype.real.size, 4) // self.target.vector_bytes)
+
+    def dtype(self, left: Instr, right: Instr, total: DType, pairs_up: bool) -> DType:
+        paired = {microkernel.paired_type(x.shape.dtype, total, self.target) for x in (left, right)}
+        return (paired.pop() if pairs_up and len(paired) == 1 else None) or total
+
+    def contiguous(self, x: Instr) -> Instr:
+        return x if strides(x)[-1] == 1 else self.b.add(ops.Copy(), x)
+
+    def packed(self, right: Instr, depth_rank: int, rows: int, total: DType) -> Instr:
+        """The right operand, whose dimensions end with those of the depth and then the columns."""
+        dims, group, steps = right.shape.dims, total.size // right.shape.dtype.size, strides(right)
+        width = microkernel.panel_width(dims[-1], total, self.target)
+        if group == 1 and steps[-1] == 1:
+            span = max(abs(steps[d]) * dims[d] for d in range(-1 - depth_rank, -1))
+            dense = dims[-1] <= width and span <= 2 * math.prod(dims[-1 - depth_rank :])
+            if dense or (rows <= _FEW_ROWS and not _is_loop_invariant(right)):
+                return right
+        layout = storage.panel_layout(dims, depth_rank, width, group)
+        return self.b.add(ops.Copy(), right, shape=Shape(right.shape.dtype, dims, layout))
+
+    def matmul(self, op: ops.Op, first: Instr, second: Instr, total: DType) -> Instr:
+        instr = self.b.add(op, first, second, shape=op.infer([first.shape, second.shape], Shape(total)))
+        instr.attributes = {**instr.attributes, "backend_config": _MARK}
+        return instr

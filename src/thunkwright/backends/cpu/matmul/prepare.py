@@ -1,0 +1,42 @@
+"""The pass that puts each large dot and convolution in the form that the micro-kernels take."""
+
+from dataclasses import dataclass
+
+from thunkwright.analysis.control_flow import control_flow_computations
+from thunkwright.backends.cpu.matmul import convolutions, dots
+from thunkwright.backends.cpu.matmul.operands import Operands
+from thunkwright.fusion.loops import definitions
+from thunkwright.ir import Builder, Instr, Module, dtypes, ops
+from thunkwright.target import Target
+
+
+@dataclass
+class PrepareMatmuls:
+    target: Target
+
+    def __call__(self, module: Module) -> bool:
+        changed = False
+        for computation in control_flow_computations(module):
+            for instr in computation.instructions:
+                is_product = isinstance(instr.op, ops.Dot | ops.Convolution) and instr.shape.size
+                if is_product and (new := self._rewrite(b := Builder(computation, instr), instr)):
+                    for made in b.added:
+                        if isinstance(made.op, ops.Dot | ops.Convolution):
+                            made.name = instr.name  # so that a profile can be traced back to the input
+                    computation.replace(instr, new)
+                    changed = True
+        return changed
+
+    def _rewrite(self, b: Builder, instr: Instr) -> Instr | None:
+        is_dot, total = isinstance(instr.op, ops.Dot), definitions.product_type(instr)
+        build = (dots.as_matmul if is_dot else convolutions.as_matmul)(Operands(b, self.target), instr)
+        if build is None or total is dtypes.PRED:
+            return None if is_dot else convolutions.with_explicit_padding(b, instr)
+        if not total.is_complex:
+            total = dtypes.S32 if total.is_integer and total.bits < 32 else total
+            return b.convert(build(instr.operands[0], instr.operands[1], total), instr.shape.dtype)
+        wide = [b.convert(x, total) for x in instr.operands]
+        (lr, li), (rr, ri) = ([b.add(part, x) for part in (ops.Real(), ops.Imag())] for x in wide)
+        real = b.add(ops.Subtract(), build(lr, rr, total.real), build(li, ri, total.real))
+        imaginary = b.add(ops.Add(), build(lr, ri, total.real), build(li, rr, total.real))
+        return b.convert(b.add(ops.Complex(), real, imaginary), instr.shape.dtype)

@@ -1,0 +1,1 @@
+"""From the loop IR's expressions to LLVM, for the CPU and the GPU alike."""

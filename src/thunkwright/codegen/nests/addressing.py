@@ -1,0 +1,226 @@
+"""Index arithmetic, and the vector loads and stores that suit an offset's stride."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from thunkwright.codegen.function import Function
+from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.values import Value, concatenate, intrinsic
+from thunkwright.fusion.loops.index import ZERO, Affine, Atom, Guarded, Quotient, Remainder, Var
+from thunkwright.ir import dtypes
+from thunkwright.ir.dtypes import S32, S64, DType
+
+SHUFFLED_STRIDE = 4  # up to here, loading everything and shuffling beats loading lane by lane
+
+
+class Lanes(NamedTuple):
+    """`var` numbers the lanes of a vector of `width`, of which `mask` marks those in use."""
+
+    var: Var
+    width: int
+    mask: Value | None = None
+    is_spare: bool = False  # seldom run, so short code matters most. If not, the first `var.extent` lanes are in use
+
+
+def _clamp_rarely(index: Value, high: int) -> Value:
+    """The weights make it a branch, so an access need not wait for the clamp of an index that is in range."""
+    inside, edge = index.to(dtypes.U64) <= high, ~(index >> 63) & high
+    text = f'select {inside}, {index}, {edge}, !prof !{{!"branch_weights", i32 2000, i32 1}}'
+    return index.fn.pure(S64, 1, text, index)
+
+
+class Addressing:
+    def __init__(self, fn: Function) -> None:
+        self.fn = fn
+        self.bound: dict[Var, Value] = {}
+        self._lanes: dict[Var, Lanes] = {}  # the variables that differ from lane to lane
+        self.lookup_variables: dict[tuple[str, int], Var] = {}
+
+    def counter(self, value: Value, extent: int) -> Affine:
+        var = Var("n", extent)
+        self.bound[var] = value
+        return var.index
+
+    def new_lanes(self, used: int, width: int, remaining: Value | None = None, is_spare: bool = False) -> Lanes:
+        """With `remaining`, only that many lanes are in use."""
+        var, numbers = Var("lane", used), self.fn.vector(S32, range(width))
+        mask: Value | None
+        if remaining is not None:
+            mask = numbers < intrinsic("smin", remaining, width).to(S32)
+        else:
+            mask = self.fn.vector(dtypes.PRED, [lane < used for lane in range(width)]) if used < width else None
+        self.bound[var] = numbers
+        return self._lanes.setdefault(var, Lanes(var, width, mask, is_spare or remaining is not None))
+
+    def clamped(self, value: Value, high: int, lanes: Lanes | None) -> Affine:
+        """An integer value as an index from 0 to `high`."""
+        if value.uniform is not None:
+            return ZERO + min(max(int(value.uniform), 0), high)
+        bits = 32 if value.dtype.bits <= 32 and high < 1 << 31 else 64
+        if value.dtype.kind == "signed" and value.lanes == 1:
+            index = _clamp_rarely(value.to(S64), high)
+        elif value.dtype.kind == "signed":
+            index = intrinsic("smin", intrinsic("smax", value.to(dtypes.signed(bits)), 0), high)
+        else:
+            index = intrinsic("umin", value.to(dtypes.unsigned(bits)), high)
+        index = index.to(S64) if value.lanes == 1 else index
+        # Known by the result, since one that was computed in a branch is of no use outside it.
+        if (index.ref, high) not in self.lookup_variables:
+            var = self.lookup_variables[index.ref, high] = Var("lookup", high + 1)
+            self.bound[var] = index
+            if lanes and value.lanes > 1:
+                self._lanes[var] = lanes
+        return self.lookup_variables[index.ref, high].index
+
+    def lanes_of(self, index: Affine | Atom) -> Lanes | None:
+        return next((self._lanes[var] for var in index.variables if var in self._lanes), None)
+
+    def number(self, index: Affine, dtype: DType = S64) -> Value:
+        """Terms are added from the outermost loop inwards, so that each partial sum is hoisted."""
+        terms = [(self.atom_value(atom, dtype), c) for atom, c in index.terms.items()]
+        total = self.fn.constant(dtype, index.constant)
+        for value, c in sorted(terms, key=lambda term: (term[0].lanes, term[0].depth)):
+            term = value if c == 1 else value * c
+            total = term if total.uniform == 0 else total + term
+        return total
+
+    def atom_value(self, atom: Atom, dtype: DType) -> Value:
+        if isinstance(atom, Var):
+            return self.bound[atom].to(dtype)
+        assert isinstance(atom, Quotient | Remainder | Guarded)
+        inner = self.number(atom.inner, self.index_type(atom.inner))
+        if isinstance(atom, Guarded):
+            inner = intrinsic("smax", inner, 0) if atom.inner.low < 0 else inner
+            return (intrinsic("smin", inner, atom.limit - 1) if atom.inner.high >= atom.limit else inner).to(dtype)
+        inner = inner.to(dtypes.unsigned(inner.dtype.bits))
+        return (inner / atom.divisor if isinstance(atom, Quotient) else inner % atom.divisor).to(dtype)
+
+    def index_type(self, index: Affine, limit: int = 0) -> DType:
+        return S32 if self.lanes_of(index) and max(-index.low, index.high, limit) < 1 << 30 else S64
+
+    def within(self, index: Affine, limit: int) -> Value:
+        dtype = self.index_type(index, limit)
+        return self.number(index, dtype).to(dtypes.unsigned(dtype.bits)) < limit
+
+    def address(self, base: Pointer, offset: Affine) -> Pointer:
+        """One pointer or, if the offset differs from lane to lane, one per lane."""
+        varying = {atom: c for atom, c in offset.terms.items() if self.lanes_of(atom)}
+        terms = [self.number(Affine({atom: c}, 0)) for atom, c in offset.terms.items() if atom not in varying]
+        for term in sorted(terms, key=lambda term: term.depth):
+            base += term
+        base += offset.constant  # last, where it folds into the instruction
+        if varying:
+            spread = Affine(varying, 0)
+            return base + self.number(spread, self.index_type(spread))
+        return base
+
+    def _strided(self, offset: Affine, lanes: Lanes) -> tuple[Affine, int] | None:
+        """Lane 0's offset and the stride, if there is one."""
+        first = Affine({atom: c for atom, c in offset.terms.items() if atom is not lanes.var}, offset.constant)
+        return None if self.lanes_of(first) else (first, offset.terms.get(lanes.var, 0))
+
+    def prefetch_all(self, base: Pointer, offsets: Sequence[Affine]) -> None:
+        """One request per cache line."""
+        per_line = max(1, 64 // base.dtype.size)
+        strided = (self._strided(offset, lanes) for offset in offsets if (lanes := self.lanes_of(offset)))
+        for start in dict.fromkeys(first - first.constant % per_line for first, _ in filter(None, strided)):
+            self.address(base, start).prefetch(2)
+
+    def load_all(self, base: Pointer, size: int, offsets: Sequence[Affine]) -> list[Value]:
+        """Strided loads from neighbouring offsets are made together, as rows that are then transposed."""
+        loaded: dict[Affine, Value] = {}
+        wanted = set(offsets)
+        for offset in sorted(dict.fromkeys(offsets), key=lambda offset: offset.constant):
+            if offset in loaded:
+                continue
+            lanes = self.lanes_of(offset)
+            strided = lanes and len(offsets) > 1 and self._strided(offset, lanes)
+            if lanes and strided and abs(strided[1]) > SHUFFLED_STRIDE and not lanes.is_spare:
+                run = 1
+                while run < lanes.width and all(offset + k in wanted for k in range(run, 2 * run)):
+                    run *= 2
+                if run > 1 and lanes.width % run == 0:
+                    columns = self._transposed(base, *strided, lanes, run)
+                    loaded |= {offset + k: column for k, column in enumerate(columns)}
+                    continue
+            loaded[offset] = self._load(base, size, offset, lanes) if lanes else self.address(base, offset).load()
+        return [loaded[offset] for offset in offsets]
+
+    def _transposed(self, base: Pointer, first: Affine, stride: int, lanes: Lanes, run: int) -> list[Value]:
+        start, width = self.address(base, first), lanes.width
+        rows = [(start + stride * min(lane, lanes.var.high)).load(run) for lane in range(width)]
+        # Vector j holds rows j, j + run, ... side by side, so each stretch of `run` lanes is a square of its own.
+        vectors = [concatenate(rows[j::run]) for j in range(run)]
+        step = 1
+        while step < run:
+            low = [lane - step + width if lane & step else lane for lane in range(width)]
+            high = [lane + width if lane & step else lane + step for lane in range(width)]
+            for j in (j for j in range(run) if not j & step):
+                a, b = vectors[j], vectors[j + step]
+                vectors[j], vectors[j + step] = a.shuffle(low, b), a.shuffle(high, b)
+            step *= 2
+        return vectors
+
+    def _load(self, base: Pointer, size: int, offset: Affine, lanes: Lanes) -> Value:
+        width, mask, bare, guards = lanes.width, lanes.mask, offset, []
+        while guard := next((a for a in bare.terms if isinstance(a, Guarded) and self.lanes_of(a)), None):
+            bare += (guard.inner - guard.index) * bare.terms[guard]
+            guards.append(guard)
+        strided = self._strided(bare, lanes)
+        if strided is None or not strided[1] or (abs(strided[1]) > SHUFFLED_STRIDE and (guards or lanes.is_spare)):
+            return self.address(base, offset).load(width, mask)
+        first, stride = strided
+        start = self.address(base, first)
+        if abs(stride) > SHUFFLED_STRIDE:
+            value = start.load().splat(width)
+            for lane in range(1, lanes.var.extent):
+                value = value.with_lane(lane, start[lane * stride])
+            return value
+
+        # Loads of neighbouring fields start at one place, so that they are shared.
+        step = abs(stride)
+        lead = first.constant % step if stride > 0 else step * (width - 1)
+        picks = [lead + lane * stride for lane in range(width)]
+        if first.low - lead < 0 or first.high - lead + step * width > size:
+            for guard in guards:
+                inside = self.within(guard.inner, guard.limit)
+                mask = inside if mask is None else mask & inside
+            if step > 1 or mask is not None:
+                off = self.fn.constant(dtypes.PRED, False, width)
+                on = self.fn.constant(dtypes.PRED, True, width) if mask is None else mask
+                spread = [picks.index(at) if at in picks else width for at in range(step * width)]
+                mask = on if stride == 1 else on.shuffle(spread, off)
+        else:
+            mask = None  # what the idle lanes read lies within the buffer
+        wide = (start + -lead).load(step * width, mask)
+        return wide if stride == 1 else wide.shuffle(picks)
+
+    def store_all(self, base: Pointer, values: dict[Affine, Value]) -> None:
+        """Strided stores that fill each other's gaps become one."""
+        pending = dict(sorted(values.items(), key=lambda item: item[0].constant))
+        for offset in list(pending):
+            if offset not in pending:
+                continue
+            value, lanes = pending.pop(offset), self.lanes_of(offset)
+            strided = lanes and self._strided(offset, lanes)
+            if lanes is None or not strided:
+                self.address(base, offset).store(value, lanes and lanes.mask)
+                continue
+            (first, stride), width = strided, lanes.width
+            start = self.address(base, first)
+            if stride == 1:
+                start.store(value.splat(width), lanes.mask)
+            elif 1 < stride <= len(pending) + 1 and all(offset + k in pending for k in range(1, stride)):
+                fields = [x.splat(width) for x in (value, *(pending.pop(offset + k) for k in range(1, stride)))]
+                woven = concatenate(fields).shuffle(
+                    [at % stride * width + at // stride for at in range(stride * width)]
+                )
+                mask = (
+                    None if lanes.mask is None else lanes.mask.shuffle([at // stride for at in range(stride * width)])
+                )
+                start.store(woven, mask)
+            elif lanes.is_spare:
+                self.address(base, offset).store(value, lanes.mask)
+            else:
+                for lane in range(lanes.var.extent):
+                    start[lane * stride] = value.lane(lane)

@@ -1,7 +1,0 @@
-"""Rewrites that give an op a form with enough independent work for a GPU."""
-
-from thunkwright.gpu.rewrites.scatters import order_scatters
-from thunkwright.gpu.rewrites.sorts import prepare_sorts
-from thunkwright.gpu.rewrites.splits import split_long_loops
-
-__all__ = ["order_scatters", "prepare_sorts", "split_long_loops"]

@@ -1,0 +1,163 @@
+"""A compiled program, as the client holds it."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from thunkwright.errors import DeviceError
+from thunkwright.ir import Layout, Shape, dtypes
+from thunkwright.jax.pjrt import orders, protos
+from thunkwright.jax.pjrt.api import TYPE_CODES, Args, Code, HostCallbacks, SerializeArgs
+from thunkwright.jax.pjrt.core.execute import LONGEST_INLINE_NS
+from thunkwright.jax.pjrt.core.handles import Loaded, Result
+from thunkwright.jax.pjrt.program import MEMORY_KINDS, Order, Program
+from thunkwright.jax.pjrt.records import Arena, Record, object_at, words_at
+from thunkwright.runtime import host
+from thunkwright.runtime.core.entry import LEAVES_OFFSET, CallPlan, Leaf
+from thunkwright.runtime.core.language import WORD
+from thunkwright.support import cancelling
+
+
+class LoadedProgram:
+    def __init__(self, program: Program, device_handles: Sequence[int]) -> None:
+        self._program, self._arena = program, Arena()
+        signature = program.executable._signature
+        result = signature.result or program.executable.module.entry.root.shape
+        self._parameters = [_as_array(shape) for shape in signature.shapes]
+        self._results = [_as_array(leaf) for _, leaf in result.leaves()]
+        self._partitions = len(program.devices) // program.replicas
+        result_orders = program.result_orders or [Layout.row_major(x.rank).minor_to_major for x in self._results]
+        arena, results = self._arena, list(map(_logical, self._results, result_orders))
+        kinds = program.result_memory_kinds or MEMORY_KINDS[:1] * len(results)
+        kind_names = {kind: arena.data(kind.encode()) for kind in set(kinds)}
+        plan = host.start().plan_of(program.executable.__call__) if len(program.devices) == 1 else 0
+        leaves_end = LEAVES_OFFSET + len(program.devices) * (len(self._parameters) + len(results)) * WORD
+        self.handle = arena.record(
+            Loaded,
+            python_object=id(self),
+            owners=1,
+            plan=plan,
+            is_pure=program.is_pure,
+            last_nanoseconds=LONGEST_INLINE_NS,
+            scratch_bytes=Record(CallPlan, plan)["scratch_bytes"] if plan else leaves_end,
+            parameter_bytes=arena.array(shape.bytes for shape in self._parameters),
+            parameter_orders=arena.array(
+                map(orders.of_buffer, program.parameter_orders or [()] * len(self._parameters))
+            ),
+            parameter_count=len(self._parameters),
+            donated=arena.array(program.donated),
+            donated_count=len(program.donated),
+            results=arena.array(itertools.chain(*map(self._result, results, result_orders, kinds))),
+            result_count=len(results),
+            replicas=program.replicas,
+            partitions=self._partitions,
+            devices=arena.array(device_handles[id_] for id_ in program.devices),
+            device_count=len(program.devices),
+            logical_ids=arena.array(itertools.chain(*np.ndindex(program.replicas, self._partitions)), np.int32),
+            result_types=arena.array((TYPE_CODES[shape.dtype] for shape in results), np.int32),
+            result_dims=arena.array(size for shape in results for size in shape.dims),
+            result_ranks=arena.array(shape.rank for shape in results),
+            result_kinds=arena.array(kind_names[kind] for kind in kinds),
+            result_kind_sizes=arena.array(map(len, kinds)),
+            **arena.sized(name=program.name, assignment=protos.device_assignment(program.devices, program.replicas)),
+        ).address
+
+    @staticmethod
+    def behind(handle: int) -> "LoadedProgram":
+        loaded: LoadedProgram = object_at(Record(Loaded, handle)["python_object"])
+        return loaded
+
+    def _result(self, shape: Shape, order: Order, memory_kind: str) -> list[int]:
+        return Result.pack(
+            type=TYPE_CODES[shape.dtype],
+            rank=shape.rank,
+            dims=self._arena.array(shape.dims),
+            bytes=shape.bytes,
+            order=orders.of_buffer(order),
+            memory_kind=MEMORY_KINDS.index(memory_kind),
+        )
+
+    def execute(self, call: Record, blocks_address: int) -> None:
+        """Run on the blocks of the arguments, and put the blocks of the results after them."""
+        pool, blocks, places = host.start(), words_at(blocks_address), itertools.count()
+        arguments = [
+            [pool.share_block(leaf, blocks[next(places)]) for leaf in self._leaves] for _ in self._program.devices
+        ]
+        if self._program.take_callbacks and call["context"]:
+            self._program.take_callbacks(_callbacks(words_at(call["context"])[0]))
+        with cancelling.watched_by(functools.partial(_end_if_cancelled, call)):
+            results = self._program.executable.run_replicated(arguments)
+        for result in results:
+            for array in result if isinstance(result, tuple) else (result,):
+                blocks[next(places)] = pool.take_block(array)
+
+    @functools.cached_property
+    def _leaves(self) -> list[int]:
+        arena = self._arena
+        return [
+            arena.record(Leaf, descr=id(shape.dtype.numpy), rank=shape.rank, dims=arena.array(shape.dims)).address
+            for shape in self._parameters
+        ]
+
+    @functools.cached_property
+    def _optimized(self) -> tuple[bytes, dict[str, int]]:
+        program, module = self._program, self._program.module_proto()
+        signed = program.signature_proto() if program.signature_proto else module
+        data = protos.module_with_config(module, signed, program.replicas, self._partitions)
+        return data, self._arena.sized(format="hlo_with_config")
+
+    def optimized_program(self, args: Record) -> None:
+        """The client asks once for the size, and again with room for that."""
+        code, (data, format_fields) = Record(Code, args["first"]), self._optimized
+        code.set(data_size=len(data), **format_fields)
+        if code["data"]:
+            ctypes.memmove(code["data"], data, len(data))
+
+    @functools.cached_property
+    def _costs(self) -> tuple[int, int]:
+        values = [self._arena.named_value(name, float(cost)) for name, cost in self._program.costs().items()]
+        return len(values), self._arena.array(itertools.chain(*values))
+
+    def costs(self, args: Record) -> None:
+        args.set(first=self._costs[0], second=self._costs[1])
+
+    def serialize(self, args: Record) -> None:
+        data = self._program.serialize()
+        host.add_reference(data)  # until the client calls the deleter
+        address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+        Record(SerializeArgs, args.address).set(data=address, data_size=len(data), owner=id(data))
+
+    def memory_statistics(self, args: Record) -> None:
+        arguments, results = (sum(shape.bytes for shape in shapes) for shapes in (self._parameters, self._results))
+        aliased = sum(self._parameters[number].bytes for number in self._program.donated)
+        temp = self._program.executable.temp_bytes
+        peak = arguments + results - aliased + temp
+        # The code's size comes first. The five zeros are the same figures for a host that is not the device.
+        figures = [0, arguments, results, aliased, temp, 0, 0, 0, 0, 0, peak, peak, peak, 0, peak]
+        start = Args.words["first"]
+        figures = figures[: args["own_size"] // WORD - start]
+        words_at(args.address)[start : start + len(figures)] = figures
+
+
+def _callbacks(address: int) -> list[object]:
+    table = Record(HostCallbacks, address)
+    count = ctypes.c_uint32(table["count"]).value
+    return [object_at(function) for function in words_at(table["functions"])[:count]]
+
+
+def _end_if_cancelled(call: Record) -> None:
+    if call["is_cancelled"]:
+        raise DeviceError("the call was cancelled, since its results were dropped")
+
+
+def _logical(in_memory: Shape, minor_to_major: Order) -> Shape:
+    sizes = dict(zip(reversed(minor_to_major), in_memory.dims, strict=True))
+    return in_memory.with_dims(sizes[d] for d in range(in_memory.rank))
+
+
+def _as_array(leaf: Shape) -> Shape:
+    """JAX holds a token in an empty buffer."""
+    return leaf if leaf.is_array else Shape(dtypes.PRED, (0,))

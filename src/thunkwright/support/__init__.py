@@ -1,0 +1,1 @@
+"""What any layer may need: forks, cancelling, whole files, and knowing which compiler this is."""
