@@ -15,10 +15,8 @@ def initialize() -> None:
         platform, _, folder = trial.partition(":")
         config.update("jax_platforms", platform)
         watch(platform, folder)
-    platforms = [name.strip() for name in (config.jax_platforms or "").split(",")]
-    if _NAME not in platforms:
+    if _NAME not in (config.jax_platforms or "").split(","):
         return
-    config.update("jax_platforms", ",".join(dict.fromkeys("cpu" if name == _NAME else name for name in platforms)))
     try:
         from thunkwright.jax import plugin
 
@@ -28,10 +26,10 @@ def initialize() -> None:
 
 
 def _refuse(error: Exception) -> None:
-    """JAX would only log the error, and go on with XLA."""
+    """JAX would only log the error, and then say that it knows no such backend."""
     from jax.extend.backend import register_backend_factory
 
     def fail() -> NoReturn:
         raise error
 
-    register_backend_factory("cpu", fail, fail_quietly=False)
+    register_backend_factory(_NAME, fail, fail_quietly=False)

@@ -12,10 +12,15 @@ os.environ["THUNKWRIGHT_CACHE"] = "off"  # child processes inherit it too
 os.environ["THUNKWRIGHT_OPTIONS"] = "libraries=none"  # so that no timing decides which kernels a test checks
 
 
+@pytest.fixture(autouse=True)
+def no_users_rules():
+    """An earlier test may have added one, which would turn the cache off."""
+    provenance.has_users_rules = False
+
+
 @pytest.fixture
 def cache_folder(tmp_path, monkeypatch):
     """Turns the disk cache on, in a folder of its own that does not exist yet."""
-    monkeypatch.setattr(provenance, "has_users_rules", False)  # an earlier test may have added one
     monkeypatch.setenv("THUNKWRIGHT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

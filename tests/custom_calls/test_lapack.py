@@ -177,6 +177,6 @@ def test_threaded_factorisations_of_several_callers_and_of_scipy_do_not_disturb_
 
 
 def test_a_scipy_with_64_bit_integers_is_refused(monkeypatch):
-    monkeypatch.setattr(library, "_capsule_name", lambda capsule: b"void (int64_t *, double *, int64_t *)")
+    monkeypatch.setattr(library.capsules, "name", lambda capsule: b"void (int64_t *, double *, int64_t *)")
     with pytest.raises(tw.Error, match="32-bit integers"):
         library.address.__wrapped__("dgetrf")

@@ -52,7 +52,7 @@ def test_results_are_those_of_the_cpu_backend(name):
 @on_plugin
 def test_we_are_the_cpu_platform_by_every_name():
     ours, theirs = jax.devices()[0], xla_device()
-    assert jax.default_backend() == jax.config.jax_platforms == "cpu" and jax.devices("cpu") == jax.devices()
+    assert jax.default_backend() == "cpu" and jax.devices("cpu") == jax.devices()
     for describe in repr, str, lambda device: (device.platform, device.device_kind, str(device.default_memory())):
         assert describe(ours) == describe(theirs)
     assert is_active() and "thunkwright" in ours.client.platform_version
@@ -69,6 +69,13 @@ def test_jit_and_passes_for_xla_work_while_we_are_the_backend():
     assert jax.jit(lambda x: 2 * jnp.sin(x))(1.0) == 2
     undo()
     assert jax.jit(lambda x: 2 * jnp.sin(x))(1.0) < 2
+
+
+@on_plugin
+def test_a_mistake_in_compiler_options_is_an_error():
+    assert jax.jit(lambda x: x + 5, compiler_options={"xla_cpu_enable_fast_math": False})(1) == 6
+    with pytest.raises(jax.errors.JaxRuntimeError, match="No such compile option: 'xla_fats_math'"):
+        jax.jit(lambda x: x + 5, compiler_options={"xla_fats_math": True})(1)
 
 
 @on_plugin

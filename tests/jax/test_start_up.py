@@ -20,9 +20,15 @@ def test_nothing_is_imported_unless_it_is_asked_for():
     assert _python(script, JAX_PLATFORMS="").stdout.split(maxsplit=1)[1] == "['thunkwright_jax_plugin']\n"
 
 
+def test_naming_the_cpu_too_gives_one_backend():
+    script = "import jax; print(jax.devices() == jax.devices('cpu'), jax.devices()[0].client.platform_version)"
+    output = _python(script, JAX_PLATFORMS="thunkwright,cpu").stdout
+    assert output.startswith("True") and "thunkwright" in output
+
+
 def test_the_reason_for_a_failure_to_start_is_in_jaxs_error():
     error = _python("import jax; jax.__version__ = '0.4.38'; jax.devices()").stderr
-    assert "Unable to initialize backend 'cpu'" in error
+    assert "Unable to initialize backend 'thunkwright'" in error
     assert "cannot work with JAX 0.4.38" in error and "use JAX 0.10.2 to" in error
 
 

@@ -17,7 +17,7 @@ backends = pytest.mark.parametrize("backend", ["interpreter", "cpu"])
 
 def mpiexec(ranks, *python_arguments):
     command = [MPIEXEC, "-iface", "lo", "-n", str(ranks), sys.executable, *python_arguments]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
     return subprocess.run(
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=240
     )

@@ -61,7 +61,7 @@ def launcher(implementation, target, buffers):
 def run(module, arrays, target):
     """Prepare `module`, then run the library's ops natively and all others in the interpreter."""
     module = module.clone()
-    algorithms.prepare.rewrite(module.entry)
+    algorithms.prepare_algorithms.rewrite(module.entry)
     verify(module)
     values = dict(zip(module.entry.parameters, arrays, strict=True))
     for instr in module.entry.instructions:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thunkwright import text
+from thunkwright.debugging.tables import duration
 from thunkwright.errors import Error
 from thunkwright.ir import Module
 from thunkwright.scheduling import predicted_waits
@@ -57,7 +58,7 @@ def race(contenders: Sequence[Contender], seconds: float, in_step: bool = False)
     runs = list(map(statistics.median, samples))
     lines = [f"{'':12}{'compile':>12}{'run':>12}{'scratch bytes':>16}"]
     for contender, run in zip(contenders, runs, strict=True):
-        times_shown = f"{_duration(contender.compile_time):>12}{_duration(run):>12}"
+        times_shown = f"{duration(contender.compile_time):>12}{duration(run):>12}"
         lines.append(f"{contender.name:12}{times_shown}{contender.temp_bytes:>16,}")
     if len(contenders) == 2:
         compile_ratio = contenders[1].compile_time / contenders[0].compile_time
@@ -69,7 +70,7 @@ def prediction(module: Module) -> str:
     """A line on what the latency-hiding scheduler expects, if it ran."""
     waits = predicted_waits(module)
     return (
-        "\nexposed communication, predicted: {} before scheduling, {} after".format(*map(_duration, waits))
+        "\nexposed communication, predicted: {} before scheduling, {} after".format(*map(duration, waits))
         if waits
         else ""
     )
@@ -82,8 +83,3 @@ def _median_call(call: Callable[[], Any], seconds: float, least_calls: int) -> f
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def _duration(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
-    return f"{seconds * scale:.2f} {unit}"

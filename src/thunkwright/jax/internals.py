@@ -1,5 +1,6 @@
 """All that we use of JAX that is not public, in one place for the day that it moves."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -68,9 +69,10 @@ def stablehlo_version() -> list[int]:
     return [int(part) for part in stablehlo.get_current_version().split(".")]
 
 
-def replace_cpu_backend(start: Callable[[], Any]) -> None:
-    """Not through `jax.extend`: importing it adds settings, and the function being traced would be traced again."""
-    xla_bridge.register_backend_factory("cpu", start, fail_quietly=False)
+def replace_cpu_backend(alias: str, start: Callable[[], Any]) -> None:
+    """JAX then takes `alias` for `cpu` in its list of platforms, which may name both."""
+    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge._backends.get("cpu") or start(), fail_quietly=False)
+    xla_bridge._alias_to_platforms[alias] = ["cpu"]
 
 
 def make_client(name: str, capsule: object) -> Any:
@@ -217,13 +219,14 @@ def watch_ffi_registrations(on_handler: Callable[[str, Any], None], on_type: Cal
     xla_client.register_custom_call_handler("cpu", register_handler)
 
 
-def copy_dlpack_imports_in_jax() -> None:
-    """jaxlib asks for a copy in a way that it cannot pass on to a plugin, so the copy is made of a view."""
+def wrap_dlpack_import(wrapper: Callable[..., Any]) -> None:
+    """It is given jaxlib's function, and then that function's arguments."""
+    _jax.dlpack_managed_tensor_to_buffer = functools.partial(wrapper, _from_dlpack)
 
-    def imported(tensor: Any, device: Any, stream: Any, copy: bool | None, *others: Any, **named: Any) -> Any:
-        if not copy or device.platform != "cpu":
-            return _from_dlpack(tensor, device, stream, copy, *others, **named)
-        view = _from_dlpack(tensor, device, stream, None, *others, **named)
-        return jax.block_until_ready(jax.numpy.array(view, copy=True))
 
-    _jax.dlpack_managed_tensor_to_buffer = imported
+@functools.lru_cache(maxsize=64)
+def check_xla_options(overrides: tuple[tuple[str, Any], ...]) -> None:
+    """Raise what XLA would for an unknown name or a bad value. Only a compile checks them, so it gets an empty one."""
+    options, client = xla_client.CompileOptions(), xla_client.make_cpu_client(num_devices=1)
+    options.env_option_overrides = [(name, value) for name, value in overrides if not name.startswith("xla_dump")]
+    client.compile_and_load("func.func @main() { return }", xla_client.DeviceList(tuple(client.devices())), options)

@@ -56,7 +56,7 @@ def _order_without_movement(value: Instr, parameter_orders: Sequence[Order]) -> 
             return tuple(dimensions.index(d) for d in _order_without_movement(value.operands[0], parameter_orders))
         case ops.Parameter(number):
             return parameter_orders[number]
-        case ops.Copy():
+        case ops.Copy() | ops.Reshape() if value.shape.dims == value.operands[0].shape.dims:
             return _order_without_movement(value.operands[0], parameter_orders)
     return _order(DEFAULT_LAYOUT, value.shape)
 

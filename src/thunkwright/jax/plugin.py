@@ -8,17 +8,17 @@ from typing import Any
 import jax
 
 from thunkwright.errors import OptionError, UnsupportedError
-from thunkwright.jax import ffi, internals, outlines, pjrt, programs
+from thunkwright.jax import dlpack, ffi, internals, outlines, pjrt, programs
 
 _MOST_DEVICES = 1024
 
 
 def register() -> None:
-    internals.replace_cpu_backend(_start)
     ffi.install()
     internals.edit_compiled_text(outlines.filled_in)
     internals.reuse_ir_contexts()
-    internals.copy_dlpack_imports_in_jax()
+    internals.wrap_dlpack_import(dlpack.imported)
+    internals.replace_cpu_backend("thunkwright", _start)
 
 
 def _start() -> Any:

@@ -4,14 +4,14 @@ import functools
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jaxlib
 
 from thunkwright import text
 from thunkwright.compiler import cache
 from thunkwright.compiler.identity import runtime_key
-from thunkwright.errors import Error
+from thunkwright.errors import Error, OptionError
 from thunkwright.jax import boundaries, internals
 from thunkwright.jax.boundaries import Boundary
 from thunkwright.jax.pjrt import protos
@@ -37,10 +37,20 @@ class Settings(NamedTuple):
     def read(serialized: bytes) -> "Settings":
         options = internals.parse_options(serialized)
         build, replicas, partitions = options.executable_build_options, options.num_replicas, options.num_partitions
+        if options.env_option_overrides:
+            _check_overrides(options.env_option_overrides)
         assignment = options.device_assignment
         devices = protos.assigned_devices(assignment.serialize()) if assignment else range(replicas * partitions)
         free = build.allow_spmd_sharding_propagation_to_parameters, build.allow_spmd_sharding_propagation_to_output
         return Settings(devices, replicas, partitions, repr((free, build.use_shardy_partitioner)))
+
+
+def _check_overrides(overrides: Sequence[tuple[str, Any]]) -> None:
+    """`compiler_options` set XLA's passes and have no effect on ours, but a mistake in them is still an error."""
+    try:
+        internals.check_xla_options(tuple(overrides))
+    except RuntimeError as error:
+        raise OptionError(str(error)) from None
 
 
 class Translation(NamedTuple):

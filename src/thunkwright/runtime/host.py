@@ -17,7 +17,7 @@ from thunkwright.errors import HandlerError, LimitError, UnsupportedError
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, linux, threads
 from thunkwright.runtime.core.language import WORD, Procedure
-from thunkwright.support import cancelling, forking
+from thunkwright.support import cancelling, capsules, forking
 from thunkwright.target import find_target
 
 EXPORTS = (
@@ -52,10 +52,7 @@ def new_capsule(pointer: int, name: int) -> object:
 
 
 def _numpy_symbols() -> dict[str, int]:
-    pointer_in = _python_function(
-        "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
-    )
-    table = pointer_in(_ARRAY_API, None)
+    table = ctypes.cast(capsules.address(_ARRAY_API), ctypes.POINTER(ctypes.c_size_t))
     return {name: table[position] for name, position in entry.NUMPY_API.items()}
 
 

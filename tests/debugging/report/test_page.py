@@ -238,7 +238,7 @@ def test_the_command(tmp_path, monkeypatch):
     assert "profile" not in data_of((tmp_path / "quick.html").read_text())
     for words, problem in [
         (["bad.hlo", "-o", "model.html"], "bad.hlo:14"),
-        (["model.hlo", "-o", "model.hlo", "--no-run"], "would overwrite the program"),
+        (["model.hlo", "-o", "model.hlo", "--no-run"], "would overwrite an input"),
         (["model.hlo", "-o", "nowhere/page.html", "--no-run"], "cannot write nowhere/page.html"),
         (["model.hlo", "--backend", "interpreter"], "compiles nothing"),
     ]:

@@ -238,5 +238,9 @@ def test_dlpack_imports_a_view_that_is_never_written_unless_a_copy_is_asked_for(
     del source, view
     jax.device_put(0), gc.collect()
     assert alive() is None
+    askew = np.array([0, *range(8)], np.uint8)[1:]
+    assert_ramp(jnp.from_dlpack(askew))
+    with pytest.raises(ValueError, match="requires a copy"):
+        jnp.from_dlpack(askew, copy=False)
     turned = CUBE.astype(np.float32).transpose(2, 0, 1)
     np.testing.assert_array_equal(increment(jnp.from_dlpack(turned)), turned + 1)

@@ -10,6 +10,7 @@ import pytest
 from support.devices import backends, branching, program
 
 import thunkwright as tw
+from thunkwright.runtime.devices import threads
 
 X = np.arange(4, dtype=np.float32)
 TOTAL = "total = f32[4] all-reduce(v), to_apply=combine"
@@ -136,8 +137,8 @@ def test_ctrl_c_stops_devices_that_only_compute(backend):
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         exe.run_replicated([(np.float32(1),)] * 2)
-    threads = [thread for thread in threading.enumerate() if thread.name == "thunkwright-device"]
+    started = [thread for thread in threading.enumerate() if thread.name == "thunkwright-device"]
     deadline = time.monotonic() + 30
-    while len(threads._idle) < len(threads) and time.monotonic() < deadline:
+    while len(threads._idle) < len(started) and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert len(threads._idle) == len(threads)
+    assert len(threads._idle) == len(started)

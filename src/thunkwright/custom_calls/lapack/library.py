@@ -10,11 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from thunkwright.errors import UnsupportedError
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+from thunkwright.support import capsules
 
 
 @functools.cache
@@ -22,13 +18,13 @@ def address(routine: str) -> int:
     """Of a routine such as `dgetrf`. SciPy is slow to import, so this is the first place that does."""
     module = importlib.import_module("scipy.linalg." + ("cython_blas" if routine.endswith("trsm") else "cython_lapack"))
     capsule = module.__pyx_capi__[routine]
-    signature = _capsule_name(capsule)
+    signature = capsules.name(capsule)
     if not re.search(rb"[( ]int \*", signature):
         raise UnsupportedError(
             f"this SciPy's {routine} does not take 32-bit integers",
             remedy="install a SciPy that is not built with ILP64, such as one of its own wheels",
         )
-    return int(_capsule_pointer(capsule, signature))
+    return capsules.address(capsule)
 
 
 @functools.cache

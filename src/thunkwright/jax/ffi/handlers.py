@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from thunkwright.jax import internals
+from thunkwright.support import capsules as pycapsules
 
 _PYTHON_CALLBACK = "python_cpu_callback"  # the end of the names of jaxlib's handlers that only work inside XLA
 _DELETER_OFFSET = 16  # in an XLA_FFI_TypeInfo
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 _instantiators: dict[str, int] = {}
 deleters: dict[int, int] = {}  # of states, by the number of their type
@@ -31,22 +28,20 @@ def find(target: str) -> Handler | None:
     if target.endswith(_PYTHON_CALLBACK) or (listed := internals.cpu_handlers().get(target)) is None:
         return None
     if not isinstance(listed, Mapping):
-        return Handler(False, {"execute": _address(listed)})
-    stages = {stage: _address(capsule) for stage, capsule in listed.items()}
+        return Handler(False, {"execute": pycapsules.address(listed)})
+    stages = {stage: pycapsules.address(capsule) for stage, capsule in listed.items()}
     return Handler(True, {"instantiate": _instantiators.get(target, 0), **stages})
 
 
 def _note_handler(target: str, capsules: Any) -> None:
     if isinstance(capsules, Mapping) and "instantiate" in capsules:
-        _instantiators[target] = _address(capsules["instantiate"])
+        _instantiators[target] = pycapsules.address(capsules["instantiate"])
 
 
 def _note_type(capsules: Mapping[str, Any]) -> None:
     """After XLA has given the type its number."""
     if "type_info" in capsules:
-        number = ctypes.c_int64.from_address(_address(capsules["type_id"])).value
-        deleters[number] = ctypes.c_int64.from_address(_address(capsules["type_info"]) + _DELETER_OFFSET).value
-
-
-def _address(capsule: object) -> int:
-    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+        number = ctypes.c_int64.from_address(pycapsules.address(capsules["type_id"])).value
+        deleters[number] = ctypes.c_int64.from_address(
+            pycapsules.address(capsules["type_info"]) + _DELETER_OFFSET
+        ).value

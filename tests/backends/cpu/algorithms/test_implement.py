@@ -3,6 +3,7 @@ import pytest
 from support.library import launcher, module_of, target_for
 
 from thunkwright.backends.cpu import algorithms
+from thunkwright.backends.cpu.algorithms.rng import implement_rng_state
 from thunkwright.codegen.function import module_text
 from thunkwright.codegen.native import jit
 from thunkwright.ir import Shape, define, dtypes, ops
@@ -16,9 +17,8 @@ def implement(op, length, target):
 
 
 def test_random_counter_carries_into_its_high_word():
-    root, target = module_of(lambda b: b.add(ops.RngGetAndUpdateState(16))).entry.root, target_for()
     result, counter = np.zeros(2, np.uint64), np.array([2**64 - 6, 3], np.uint64)
-    launcher(algorithms.implement(root, target), target, [result, counter])()
+    launcher(implement_rng_state(16, lambda frame: frame.fn.index(0)), target_for(), [result, counter])()
     assert (result.tolist(), counter.tolist()) == ([2**64 - 6, 3], [10, 4])
 
 

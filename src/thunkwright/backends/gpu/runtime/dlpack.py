@@ -12,6 +12,7 @@ import numpy as np
 
 from thunkwright.ir import DType, dtypes
 from thunkwright.runtime.arguments import Array
+from thunkwright.support import capsules
 
 HOST = (1, 0)
 _VERSIONED, _VERSIONED_HEADER = b"dltensor_versioned", 32
@@ -24,11 +25,6 @@ _CODES = {
     if dtype.kind in _KINDS and dtype.bits >= 8
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class _Tensor(ctypes.Structure):
@@ -45,10 +41,10 @@ class _Tensor(ctypes.Structure):
 
     @staticmethod
     def inside(capsule: object) -> "_Tensor":
-        name = _capsule_name(capsule)
+        name = capsules.name(capsule)
         if name not in (b"dltensor", _VERSIONED):
             raise BufferError("its __dlpack__ gave no unused DLPack capsule")
-        return _Tensor.from_address(_capsule_pointer(capsule, name) + _VERSIONED_HEADER * (name == _VERSIONED))
+        return _Tensor.from_address(capsules.address(capsule) + _VERSIONED_HEADER * (name == _VERSIONED))
 
     def label(self, device: tuple[int, int], dtype: DType) -> None:
         self.device[:] = device

@@ -20,6 +20,8 @@ from thunkwright.jax.pjrt.core.strided import copy_array, dimension_at
 from thunkwright.runtime.core import blocks
 from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory
 
+LEAST_ALIGNMENT = 16  # that FFI handlers may count on
+
 
 class _Copy(Struct):
     """One that waits for its source."""
@@ -108,11 +110,11 @@ def from_host(fn: Function, address: Value) -> None:
 
 @Procedure
 def borrow(fn: Function, address: Value) -> None:
-    """A buffer over memory that DLPack lends. Kernels need aligned elements, so others are copied."""
+    """A buffer over memory that DLPack lends. Memory that is not aligned is copied."""
     args = ViewArgs(address)
     buffer = _buffer_for(args)
     args.buffer = buffer.address
-    with fn.when((args.data & (buffers.element_bytes(args.type) - 1)).eq(0)):
+    with fn.when((args.data & (LEAST_ALIGNMENT - 1)).eq(0)):
         buffer.data, buffer.is_borrowed, buffer.give_back, buffer.lender = args.data, 1, args.give_back, args.lender
         fn.leave(fn.index(0))
     _give_block(buffer)
