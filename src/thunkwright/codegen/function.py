@@ -73,6 +73,7 @@ class Function:
         self._slots: list[str] = []
         self._lines: list[list[str]] = [[]]
         self._known: list[dict[str, str]] = [{}]
+        self._made: dict[str, Value] = {}  # by `once`, in the scopes that are still open
         self._deferred: dict[int, int] = {}  # from a scope's depth to that of the branch which takes its instructions
         self._count = 0
 
@@ -112,6 +113,12 @@ class Function:
             ref = known[text] = f"%v{self._count}"
             self._lines[depth].append(f"{ref} = {text}")
         return Value(self, dtype, lanes, ref, depth)
+
+    def once(self, key: str, make: Callable[[], Value]) -> Value:
+        """Shares a pure value that takes branches to make, as `pure` shares an instruction. It is not hoisted."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def constant(self, dtype: DType, number: Any, lanes: int = 1) -> Value:
         """A Python number in every lane. For a type that is held as bits, `number` is those bits."""
@@ -204,7 +211,10 @@ class Function:
         self._lines.append([])
         self._known.append({})
         self.depth += 1
+        made = len(self._made)
         yield
+        while len(self._made) > made:
+            self._made.popitem()
         self.depth -= 1
         self._known.pop()
         inner = self._lines.pop()

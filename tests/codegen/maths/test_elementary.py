@@ -1,11 +1,13 @@
 """Elementary functions against the C library's long doubles, over the whole range."""
 
 import itertools
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from support.elementwise import CPUS, run_op
 
+from thunkwright.codegen.maths import coefficients
 from thunkwright.ir import dtypes, ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -93,6 +95,21 @@ def test_real_functions(op, dtype, cpu):
     np.testing.assert_array_equal(np.signbit(found[exact == 0]), np.signbit(exact[exact == 0]))
 
 
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("op", [ops.Sin, ops.Cos, ops.Tan])
+def test_far_angles_that_are_nearest_to_quarter_turns(op, cpu):
+    """In each binade of f32. The denominators of a continued fraction make the multiples that are nearest to whole."""
+    angles = []
+    for exponent in range(-10, 105):
+        rest, before, mantissa = Fraction(2) ** exponent / coefficients.HALF_PI % 1, 0, 1
+        while mantissa < 2**24:
+            angles.append(mantissa * 2.0**exponent)
+            whole, rest = divmod(1 / rest, 1)
+            before, mantissa = mantissa, whole * mantissa + before
+    x, (reference, bound) = np.array(angles, np.float32), REAL[op]
+    assert_within(bound, op, [x], run_op(op(), [x], cpu=cpu), reference(x.astype(np.longdouble)))
+
+
 @pytest.mark.parametrize("op", [ops.Exp, ops.Log, ops.Sin, ops.Rsqrt, ops.Power])
 def test_every_lane_count_gives_the_same_bits(op):
     operands = [spread(np.float32, 100, np.random.default_rng(seed)) for seed in range(op.arity)]
@@ -133,3 +150,13 @@ def test_complex_functions_of_moderate_arguments(op, reference):
     operands = list(np.random.default_rng(2).standard_normal((op.arity, 2000)).view(np.complex128))
     reference = reference or (lambda y, x: -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y)))
     np.testing.assert_allclose(run_op(op(), operands), reference(*operands), rtol=1e-13)
+
+
+def test_both_complex_types_divide_zeros_and_infinities_alike():
+    parts = np.array(list(itertools.product([0.0, -0.0, 1, -2, np.inf, np.nan], repeat=4)))
+    found = [
+        run_op(ops.Divide(), list(parts.astype(real).view(complex_).T.copy())).view(real).astype(np.float32)
+        for real, complex_ in [(np.float32, np.complex64), (np.float64, np.complex128)]
+    ]
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_array_equal(*(np.signbit(x[x == 0]) for x in found))

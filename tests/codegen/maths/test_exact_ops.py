@@ -115,11 +115,24 @@ def test_ops_whose_code_depends_on_the_target(cpu):
     check(ops.Convert(), [samples(F64, 20000, rng)], dtypes.F16, lanes=7, cpu=cpu)
 
 
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("dtype", [dtypes.S16, dtypes.U16, S32, U32, S64, dtypes.U64], ids=str)
+def test_quotients_next_to_whole_numbers(dtype, cpu):
+    """Vectors divide through floats, whose rounding would show here first."""
+    rng = np.random.default_rng(4)
+    a, b = (samples(dtype, 20000, rng) >> rng.integers(0, dtype.bits, 20000, dtype.numpy) for _ in range(2))
+    with np.errstate(all="ignore"):
+        near = a // b * b + rng.integers(-1, 2, 20000).astype(dtype.numpy)
+    for op in ops.Divide(), ops.Remainder(), ops.MulHi():
+        check(op, [np.concatenate([a, near]), np.tile(b, 2)], dtype, cpu=cpu)
+
+
 @pytest.mark.parametrize(
     ("op", "dtype", "constants"),
     [
         *((op, dtype, [0.0, -0.0, 6, np.nan]) for op in (ops.Maximum(), ops.Minimum()) for dtype in (F32, BF16)),
         *((op, dtype, [0, -1, 7]) for op in (ops.Divide(), ops.Remainder()) for dtype in (S32, U32, dtypes.S4)),
+        *((op, S64, [0, -1, 1, 8, -8, 86400, -(2**63), 2**63 - 1]) for op in (ops.Divide(), ops.Remainder())),
         *((op, S32, [0, 31, 32, -1]) for op in (ops.ShiftLeft(), ops.ShiftRightLogical(), ops.ShiftRightArithmetic())),
     ],
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from thunkwright.codegen.maths import coefficients, exponentials, floats, logarithms, roots, trigonometry
 from thunkwright.codegen.maths.conversions import convert
 from thunkwright.codegen.maths.floats import exact_product, exact_sum, is_finite, is_infinite, is_nan, with_sign
-from thunkwright.codegen.maths.outline import call_shared
+from thunkwright.codegen.maths.outline import call_shared, unless_rare
 from thunkwright.codegen.values import Value, multiply_add, pair, select
 from thunkwright.ir.dtypes import C128, F32, F64
 
@@ -76,6 +76,11 @@ def _by_size(z: Value, if_huge: float, if_tiny: float, otherwise: float) -> Valu
     return select(size > _HUGE, if_huge, select(size < 1 / _HUGE, size.like(if_tiny), otherwise))
 
 
+def _is_extreme(z: Value) -> Value:
+    size = _larger_part(z)
+    return (size > _HUGE) | (size < 1 / _HUGE)
+
+
 def _moderated(z: Value) -> Value:
     """z times a power of two, so that its parts can be squared."""
     return _times(z, _by_size(z, 2.0**-_RESCALE, 2.0**_RESCALE, 1))
@@ -105,17 +110,43 @@ def sign(z: Value) -> Value:
     return select(_is_zero(z), z, pair(x / size, y / size))
 
 
-@_shared
-def divide(z: Value, w: Value) -> Value:
-    """Smith's method, then C99's rules for zeros and infinities."""
-    (a, b), (c, d) = z.parts, w.parts
-    top, bottom = (_by_size(operand, 0.5, 2.0**64, 1) for operand in (z, w))
-    flat = abs(c) >= abs(d)
-    p, q = select(flat, _times(z, top), _over_i(_times(z, top))).parts
-    large, small = select(flat, _times(w, bottom), _over_i(_times(w, bottom))).parts
+def _turned(z: Value, w: Value) -> tuple[Value, Value]:
+    """Both over i where that makes the real part of w its larger."""
+    flat = abs(w.parts[0]) >= abs(w.parts[1])
+    return select(flat, z, _over_i(z)), select(flat, w, _over_i(w))
+
+
+def _smith_quotient(z: Value, w: Value) -> Value:
+    (p, q), (large, small) = (operand.parts for operand in _turned(z, w))
     ratio = small / large
     divisor = large + small * ratio
-    result = _times(pair((p + q * ratio) / divisor, (q - p * ratio) / divisor), bottom / top)
+    return pair((p + q * ratio) / divisor, (q - p * ratio) / divisor)
+
+
+def _widened_quotient(z: Value, w: Value) -> Value:
+    """Of c64s, whose products are exact in f64. It is Smith's formula times |large|, so its zeros have those signs."""
+    (p, q), (large, small) = (convert(operand, C128).parts for operand in _turned(z, w))
+    size, other = abs(large), floats.flip_sign(small, floats.bits_of(large))
+    inverse = with_sign(1, large) / multiply_add(large, large, small * small)
+    return convert(_times(pair(multiply_add(p, size, q * other), multiply_add(q, size, -p * other)), inverse), z.dtype)
+
+
+def divide(z: Value, w: Value) -> Value:
+    if z.dtype.real is F32:
+        usual = _widened_quotient(z, w)
+        rare = ~_is_finite(usual)
+    else:
+        usual = _smith_quotient(z, w)
+        rare = ~_is_finite(usual) | _is_extreme(w) | (_is_extreme(z) & ~_is_zero(z))
+    return unless_rare(usual, rare, lambda: _careful_divide(z, w))
+
+
+@_shared
+def _careful_divide(z: Value, w: Value) -> Value:
+    """Smith's method on operands that are scaled into range, then C99's rules for zeros and infinities."""
+    (a, b), (c, d) = z.parts, w.parts
+    top, bottom = (_by_size(operand, 0.5, 2.0**64, 1) for operand in (z, w))
+    result = _times(_smith_quotient(_times(z, top), _times(w, bottom)), bottom / top)
 
     def direction(v: Value) -> Value:
         return pair(*(with_sign(is_infinite(part).to(F64), part) for part in v.parts))

@@ -1,14 +1,15 @@
 """Payne and Hanek's reduction of any f64 by pi / 2. Only the bits of 2 / pi near the number's exponent matter."""
 
 import functools
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thunkwright.codegen.maths import coefficients
-from thunkwright.codegen.maths.floats import exact_product, exact_sum, integer_parts, pieces
+from thunkwright.codegen.maths.floats import BIAS, bits_of, exact_product, exact_sum, is_finite, pieces
 from thunkwright.codegen.maths.integers import multiply_high
-from thunkwright.codegen.values import Value, intrinsic
+from thunkwright.codegen.values import Value, intrinsic, pair, select
 from thunkwright.ir.dtypes import F64, S64, U64
 
 _WORDS = 21  # of 2 / pi, of which the first two are the zeros before the point
@@ -26,9 +27,10 @@ def _two_over_pi() -> NDArray[np.uint64]:
     return np.frombuffer(number.to_bytes(8 * _WORDS), ">u8").astype(np.uint64)
 
 
-def reduce(x: Value) -> tuple[Value, Value, Value]:
-    """With |x| = n pi / 2 + r, for |x| >= 1: the low bits of n, and r as a sum of two floats."""
-    mantissa, exponent = integer_parts(x)
+def reduce(x: Value) -> Value:
+    """With x = n pi / 2 + r, for x >= 1: the pair of r and a float whose low bits are those of n."""
+    exponent = intrinsic("smax", bits_of(x) >> 52, BIAS[F64])  # a lane with a smaller number must stay in the table
+    mantissa = (bits_of(x) - ((exponent - 1) << 52)).bitcast(U64)
     first = exponent - 1075 + 126  # earlier bits only add whole turns
     words = x.fn.table(_two_over_pi()) + (first >> 6)
     high, middle, low = (intrinsic("fshl", words[k], words[k + 1], first.bitcast(U64)) for k in range(3))
@@ -41,4 +43,4 @@ def reduce(x: Value) -> tuple[Value, Value, Value]:
     error = error + (second & 2047).to(F64) * 2.0**-64
     unit, unit_low = (piece * 2.0**-62 for piece in pieces(coefficients.HALF_PI, 53, 53))
     r, r_low = exact_product(total, x.like(unit))
-    return n.bitcast(S64), *exact_sum(r, r_low + total * unit_low + error * unit)
+    return pair(select(is_finite(x), r + (r_low + total * unit_low + error * unit), math.nan), n.bitcast(F64))

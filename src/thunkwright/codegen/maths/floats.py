@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from thunkwright.codegen.maths import avx512
-from thunkwright.codegen.maths.outline import call_by_value, from_c_library, unless_rare
-from thunkwright.codegen.values import Operand, Value, intrinsic, multiply_add, select
+from thunkwright.codegen.maths.outline import call_by_value, call_shared, from_c_library, unless_rare
+from thunkwright.codegen.values import Operand, Value, any_lane, intrinsic, multiply_add, select
 from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import F32, F64, PRED, S32, S64, U64
+from thunkwright.ir.dtypes import F32, F64, PRED, S32, S64
 
 MANTISSA_BITS = {F32: 23, F64: 52}
 BIAS = {F32: 127, F64: 1023}
+_BITS_PER_DIVISION = 50  # of a quotient, which must be a whole f64
 _RANGE_MINIMUM, _RANGE_MAXIMUM = 0b0100, 0b0101
 _MANTISSA_NEAR_ONE_OR_NAN = 0b1111
 
@@ -82,46 +83,45 @@ def _extreme(a: Value, b: Value, largest: bool) -> Value:
                 return select(a <= b if largest else a >= b, b, a)
             return at_least(a, b) if largest else at_most(a, b)
         lanes = max(a.lanes, b.lanes)
-        if avx512.available(a) and lanes > 1:
+        if avx512.available(a):
             a, b = a.splat(lanes), b.splat(lanes)
             ordered = avx512.instruction("mask.range", a, b, immediate=_RANGE_MAXIMUM if largest else _RANGE_MINIMUM)
             return select(a.fn.pure(PRED, lanes, f"fcmp uno {a}, {b.ref}", a, b), a + b, ordered)
     return intrinsic("maximum" if largest else "minimum", a, b)
 
 
-def remainder(x: Value, y: Value) -> Value:
-    """Exact. While the quotient is a whole float, it is at worst one too large."""
-    if not x.fn.target.has_fma:
-        return from_c_library("fmod", x, y)
-    a, b = abs(x), abs(y)
+def _short_remainder(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient and remainder of magnitudes. While the quotient is a whole float, it is at worst one too large."""
     quotient = intrinsic("trunc", a / b)
     rest = intrinsic("fma", -quotient, b, a)
-    rare = (quotient > 2.0 ** MANTISSA_BITS[x.dtype]) | is_nan(rest)
-    usual = with_sign(select(rest < 0, rest + b, rest), x)
-    if x.fn.target.is_gpu:
-        return unless_rare(usual, rare, lambda: call_by_value("fmod", _long_remainder, x, y))
-    return unless_rare(usual, rare, lambda: from_c_library("fmod", x, y))
+    return quotient, select(rest < 0, rest + b, rest)
 
 
-def integer_parts(x: Value) -> tuple[Value, Value]:
-    """For a finite f64: a u64 m and a biased exponent e >= 1, with |x| = m * 2**(e - 1075)."""
-    bits = bits_of(abs(x))
-    exponent = intrinsic("smax", bits >> 52, 1)
-    return (bits - ((exponent - 1) << 52)).bitcast(U64), exponent
+def remainder(x: Value, y: Value) -> Value:
+    """Exact."""
+    if not x.fn.target.has_fma:
+        return from_c_library("fmod", x, y)
+    quotient, rest = _short_remainder(abs(x), abs(y))
+    usual, rare = with_sign(rest, x), (quotient > 2.0 ** MANTISSA_BITS[x.dtype]) | is_nan(rest)
+    call = call_by_value if x.fn.target.is_gpu else call_shared
+    return unless_rare(usual, rare, lambda: call("long_remainder", _long_remainder, x, y))
 
 
 def _long_remainder(x: Value, y: Value) -> Value:
-    """Long division of the mantissas, by the 11 bits that a word has to spare."""
-    fn = x.fn
-    with fn.when(~(is_finite(x) & (abs(y) > 0))):
-        fn.leave(x.like(math.nan))
-    with fn.when(abs(x) < abs(y)):
-        fn.leave(x)
-    (dividend, high), (divisor, low) = integer_parts(x), integer_parts(y)
-    rest = fn.variable(dividend % divisor)
-    with fn.loop(low, high, 11) as done:
-        rest.set((rest.get() << intrinsic("smin", high - done, 11).bitcast(U64)) % divisor)
-    return with_sign(rest.get().to(F64) * 2.0**-52 * power_of_two(low), x)
+    """Long division in f64. Each step takes out the divisor times a power of two that leaves a short quotient."""
+    dividend, divisor = abs(x).to(F64), abs(y).to(F64)
+    exponent_bits = 0x7FF << MANTISSA_BITS[F64]
+    normal = select(divisor < 2.0 ** (1 - BIAS[F64]), divisor * 2.0 ** MANTISSA_BITS[F64], divisor)
+    mantissa = ((bits_of(normal) & ~exponent_bits) | (BIAS[F64] << MANTISSA_BITS[F64])).bitcast(F64)
+    is_defined = is_finite(dividend) & (divisor > 0)
+    remaining = x.fn.variable(select(is_defined, dividend, math.nan))
+    with x.fn.repeat() as leave_if:
+        rest = remaining.get()
+        leave_if(~any_lane(rest >= divisor))
+        binade = (bits_of(rest) & exponent_bits).bitcast(F64)
+        multiple = at_least(binade * mantissa * 2.0**-_BITS_PER_DIVISION, divisor)
+        remaining.set(select(rest >= divisor, _short_remainder(rest, multiple)[1], rest))
+    return select(is_defined, with_sign(remaining.get().to(x.dtype), x), -math.nan)  # the NaN that x86 makes
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:

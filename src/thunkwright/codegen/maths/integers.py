@@ -1,8 +1,10 @@
 """Integer ops that never trap. Those that take `bits` act on numbers of that width, which may be held in a byte."""
 
-from thunkwright.codegen.values import Value, aligned, any_lane, intrinsic, llvm_type, select, type_suffix
+from thunkwright.codegen.values import Value, aligned, any_lane, intrinsic, select, type_suffix
 from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import F32, F64, PRED, S32
+from thunkwright.ir.dtypes import F32, F64, PRED, S32, U64
+
+_LOW_HALF = (1 << 32) - 1
 
 
 def _is_signed(x: Value) -> bool:
@@ -38,31 +40,61 @@ def sign(x: Value) -> Value:
     return minimum(maximum(x, x.like(-1)) if _is_signed(x) else x, x.like(1))
 
 
-def _is_safe_divisor(b: Value) -> bool:
-    return _known_bits(b) not in (None, 0, (1 << b.dtype.bits) - 1)
+def _divides_by_floats(a: Value, b: Value) -> bool:
+    """No target divides vectors of integers. Two lanes of 64 bits are too few to repay the way round."""
+    return max(a.lanes, b.lanes) > 1 and (a.dtype.bits < 64 or a.fn.target.vector_bytes > 16)
+
+
+def _is_left_to_llvm(a: Value, b: Value) -> bool:
+    """Whether b is a safe constant. LLVM multiplies by those, but lane by lane where they have 64 bits."""
+    known = _known_bits(b)
+    if known is None or known in (0, (1 << b.dtype.bits) - 1):
+        return False
+    return b.dtype.bits < 64 or known.bit_count() == 1 or not _divides_by_floats(a, b)
+
+
+def _short_quotient(a: Value, b: Value) -> Value:
+    """Through floats of twice the width. The inverse, which a loop can hoist, is a shade too large to fall short."""
+    wide, excess = (F64, 2.0**-50) if a.dtype.bits == 32 else (F32, 2.0**-21)
+    quotient = a.to(wide) * ((1 + excess) / b.to(wide))
+    return (quotient if wide is F64 else quotient.to(S32)).to(a.dtype)
+
+
+def _long_quotient(a: Value, b: Value) -> Value:
+    """Of u64s, 32 bits at a time. The inverse is a shade too small, so the two halves fall short by one at most."""
+    inverse = (1 - 2.0**-50) / b.to(F64)
+
+    def whole(x: Value) -> Value:  # few targets convert vectors to u64
+        return (intrinsic("floor", x) + 2.0**52).bitcast(U64) & ((1 << 52) - 1)
+
+    high = whole(a.to(F64) * (inverse * 2.0**-32)) << 32
+    rest = a - high * b
+    low = whole(rest.to(F64) * inverse)
+    return high + low + (rest - low * b >= b).to(U64)
 
 
 def _quotient(a: Value, b: Value) -> Value:
     """Anything where b is zero. The one quotient that overflows wraps."""
     unsafe = b.eq(0) | b.eq(-1) if _is_signed(b) else b.eq(0)
     divisor = select(unsafe, 1, b)
-    if a.dtype.bits == 64 or max(a.lanes, b.lanes) == 1:
+    if not _divides_by_floats(a, b):
         quotient = a / divisor
-    elif a.dtype.bits == 32:  # no target divides vectors of integers, but floats of twice the width do it exactly
-        quotient = (a.to(F64) / divisor.to(F64)).to(a.dtype)
+    elif a.dtype.bits < 64:
+        quotient = _short_quotient(a, divisor)
     else:
-        quotient = (a.to(F32) / divisor.to(F32)).to(S32).to(a.dtype)
+        size = _long_quotient(*(_as_unsigned(absolute(x)) for x in (a, divisor))).bitcast(a.dtype)
+        quotient = select((a ^ divisor) < 0, -size, size) if _is_signed(a) else size
     return select(unsafe, -a, quotient) if _is_signed(b) else quotient
 
 
 def divide(a: Value, b: Value) -> Value:
     """Division by zero sets every bit."""
-    return a / b if _is_safe_divisor(b) else select(b.eq(0), -1, _quotient(a, b))
+    return a / b if _is_left_to_llvm(a, b) else select(b.eq(0), -1, _quotient(a, b))
 
 
 def remainder(a: Value, b: Value) -> Value:
     """Division by zero leaves the dividend."""
-    return a % b if _is_safe_divisor(b) else a - _quotient(a, b) * b
+    return a % b if _is_left_to_llvm(a, b) else a - _quotient(a, b) * b
 
 
 def power(base: Value, exponent: Value) -> Value:
@@ -119,12 +151,21 @@ def multiply_high(bits: int, a: Value, b: Value) -> Value:
     if bits < 64:
         double = (dtypes.signed if _is_signed(a) else dtypes.unsigned)(2 * dtype.bits)
         return ((a.to(double) * b.to(double)) >> bits).to(dtype)
-    a, b = aligned(a, b)
-    wide, shift = ("i128", "64") if a.lanes == 1 else (f"<{a.lanes} x i128>", "splat (i128 64)")
+    if max(a.lanes, b.lanes) > 1:
+        high = _multiply_high_by_halves(_as_unsigned(a), _as_unsigned(b)).bitcast(dtype)
+        return high - ((a >> 63) & b) - ((b >> 63) & a) if _is_signed(a) else high
 
     def step(text: str) -> Value:  # no element type has 128 bits, so only the last step has the type that it claims
-        return a.fn.pure(dtype, a.lanes, text, a, b)
+        return a.fn.pure(dtype, 1, text, a, b)
 
-    x, y = (step(f"{'sext' if _is_signed(a) else 'zext'} {operand} to {wide}").ref for operand in (a, b))
-    high = step(f"lshr {wide} {step(f'mul {wide} {x}, {y}').ref}, {shift}")
-    return step(f"trunc {wide} {high.ref} to {llvm_type(dtype, a.lanes)}")
+    x, y = (step(f"{'sext' if _is_signed(a) else 'zext'} {operand} to i128").ref for operand in (a, b))
+    high = step(f"lshr i128 {step(f'mul i128 {x}, {y}').ref}, 64")
+    return step(f"trunc i128 {high.ref} to i64")
+
+
+def _multiply_high_by_halves(a: Value, b: Value) -> Value:
+    """Of u64s. Vectors only have products of 32 bits by 32."""
+    (a_high, a_low), (b_high, b_low) = ((x >> 32, x & _LOW_HALF) for x in (a, b))
+    first = a_high * b_low + ((a_low * b_low) >> 32)
+    second = a_low * b_high + (first & _LOW_HALF)
+    return a_high * b_high + (first >> 32) + (second >> 32)

@@ -44,7 +44,7 @@ def _over_rows(fn: Function, body: Callable[..., Value], dtype: DType, arity: in
 
 
 def from_c_library(name: str, *operands: Value) -> Value:
-    """A function of the C library, lane by lane. It is slow, so keep it for rare arguments."""
+    """A function of the C library, lane by lane. It is slow, so keep it for processors that leave no other way."""
 
     def body(*scalars: Value) -> Value:
         x = scalars[0]
@@ -54,7 +54,7 @@ def from_c_library(name: str, *operands: Value) -> Value:
 
 
 def call_by_value(name: str, body: Callable[..., Value], *operands: Value) -> Value:
-    """`body` on f64s, in a routine. It stands in for the C library, which a GPU lacks."""
+    """`body` on f64s, in a routine. It is how a GPU keeps rare code out of a kernel."""
     fn = operands[0].fn
     routine = Routine(f"maths_{name}", (F64,) * len(operands), lambda fn: fn.leave(body(*fn.parameters)), F64)
     return fn.call(fn.use(routine), F64, *(x.to(F64) for x in operands)).to(operands[0].dtype)

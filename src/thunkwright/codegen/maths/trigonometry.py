@@ -1,6 +1,5 @@
 """The circular functions and their inverses, in f32 and f64."""
 
-import functools
 import math
 
 from thunkwright.codegen.maths import coefficients, far_angles
@@ -8,7 +7,6 @@ from thunkwright.codegen.maths.floats import (
     BIAS,
     bits_of,
     flip_sign,
-    is_finite,
     nearest_integer,
     pieces,
     polynomial,
@@ -16,9 +14,9 @@ from thunkwright.codegen.maths.floats import (
     sqrt,
     with_sign,
 )
-from thunkwright.codegen.maths.outline import call_by_value, from_c_library, unless_rare
-from thunkwright.codegen.values import Value, multiply_add, select
-from thunkwright.ir.dtypes import F32, F64
+from thunkwright.codegen.maths.outline import call_by_value, call_shared, unless_rare
+from thunkwright.codegen.values import Value, multiply_add, pair, select
+from thunkwright.ir.dtypes import F32, F64, S32
 
 # By type and by whether the target fuses multiply-adds: the widths of the pieces of pi / 2, and how far they suffice.
 _REDUCTIONS = {
@@ -29,55 +27,48 @@ _REDUCTIONS = {
 }
 
 
+def _reduced(x: Value) -> Value:
+    """With x = n pi / 2 + r, for x >= 0: the pair of r and a float whose low bits are those of n."""
+    widths, limit = _REDUCTIONS[x.dtype, x.fn.target.has_fma]
+    n, biased = nearest_integer(x, 2 / math.pi)
+    r = x
+    for piece in pieces(coefficients.HALF_PI, *widths):
+        r = multiply_add(n, -piece, r)
+    return unless_rare(pair(r, (biased - BIAS[x.dtype]).bitcast(x.dtype)), x > limit, lambda: _reduced_from_afar(x))
+
+
+def _reduced_from_afar(x: Value) -> Value:
+    if x.dtype is F32:  # a tone is this far within a minute, so it is inline
+        r, n = _reduced(x.to(F64)).parts
+        return pair(r.to(F32), bits_of(n).to(S32).bitcast(F32))
+    if x.fn.target.is_gpu:
+        r = call_by_value("far_rest", lambda angle: far_angles.reduce(angle).parts[0], x)
+        return pair(r, call_by_value("far_turns", lambda angle: far_angles.reduce(angle).parts[1], x))
+    return call_shared("far_angle", lambda z: far_angles.reduce(z.parts[0]), pair(x, x))
+
+
 def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
     """With |x| = n pi / 2 + r: the low bits of n, sin r and cos r."""
-    r = abs(x)
-    n, biased = nearest_integer(r, 2 / math.pi)
-    for piece in pieces(coefficients.HALF_PI, *_REDUCTIONS[x.dtype, x.fn.target.has_fma][0]):
-        r = multiply_add(n, -piece, r)
-    sine, cosine = _near_zero(r)
-    return biased - BIAS[x.dtype], sine, cosine
-
-
-def _near_zero(r: Value) -> tuple[Value, Value]:
+    r, n = x.fn.once(f"reduced {x}", lambda: _reduced(abs(x))).parts
     square = r * r
     sine = multiply_add(r * square, polynomial(square, coefficients.SIN[r.dtype]), r)
-    return sine, multiply_add(square, polynomial(square, coefficients.COS[r.dtype]), 1)
+    return bits_of(n), sine, multiply_add(square, polynomial(square, coefficients.COS[r.dtype]), 1)
 
 
-def _of_far_angle(name: str, x: Value) -> Value:
-    n, r, r_low = far_angles.reduce(x)
-    sine, cosine = _near_zero(r)
-    sine, cosine = multiply_add(r_low, cosine, sine), multiply_add(-r_low, sine, cosine)
-    return select(is_finite(x), _FROM_QUARTER_TURNS[name](x, n, sine, cosine), math.nan)
+def sin(x: Value) -> Value:
+    n, sine, cosine = _quarter_turns(x)
+    return flip_sign(select((n & 1).eq(0), sine, cosine), (n << (x.dtype.bits - 2)) ^ bits_of(x))
 
 
-def _sin(x: Value, n: Value, sine: Value, cosine: Value) -> Value:
-    sign = (n << (x.dtype.bits - 2)) ^ bits_of(x)
-    return flip_sign(select((n & 1).eq(0), sine, cosine), sign)
-
-
-def _cos(x: Value, n: Value, sine: Value, cosine: Value) -> Value:
+def cos(x: Value) -> Value:
+    n, sine, cosine = _quarter_turns(x)
     return flip_sign(select((n & 1).eq(0), cosine, sine), (n + 1) << (x.dtype.bits - 2))
 
 
-def _tan(x: Value, n: Value, sine: Value, cosine: Value) -> Value:
+def tan(x: Value) -> Value:
+    n, sine, cosine = _quarter_turns(x)
     even = (n & 1).eq(0)
     return flip_sign(select(even, sine, -cosine) / select(even, cosine, sine), bits_of(x))
-
-
-_FROM_QUARTER_TURNS = {"sin": _sin, "cos": _cos, "tan": _tan}
-
-
-def _circular(name: str, x: Value) -> Value:
-    usual = _FROM_QUARTER_TURNS[name](x, *_quarter_turns(x))
-    huge = abs(x) > _REDUCTIONS[x.dtype, x.fn.target.has_fma][1]
-    if x.fn.target.is_gpu:
-        return unless_rare(usual, huge, lambda: call_by_value(name, functools.partial(_of_far_angle, name), x))
-    return unless_rare(usual, huge, lambda: from_c_library(name, x))
-
-
-sin, cos, tan = (functools.partial(_circular, name) for name in ("sin", "cos", "tan"))
 
 
 def _folded_asin(x: Value) -> tuple[Value, Value]:
