@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from thunkwright.fusion import costs, reasons
@@ -207,7 +207,8 @@ class StageFinder:
                 return reasons.MATMUL_OPERAND
             if stage.size >= MOST_MEMBERS:
                 return reasons.READER_TOO_LARGE
-        if sum(uses.values()) <= 1.1 * size and (len(uses) == 1 or (len(uses) <= 4 and self._recompute[instr][0] <= 8)):
+        is_short = self._recompute[instr][0] <= 8 or _picks_pieces(instr, (index for _, index in uses))
+        if sum(uses.values()) <= 1.1 * size and (len(uses) == 1 or (len(uses) <= 4 and is_short)):
             return None
         return None if len(uses) <= 8 and self._is_cheap(instr) else reasons.REPEATS_WORK
 
@@ -234,7 +235,7 @@ class StageFinder:
         stage.cycles += count * (8 if kind == "prefix" else 2) / self._lanes
         self.in_memory.update(stage.updated)
         for operand, index in recorder.found:
-            self._use(stage, operand, index, operand.shape.size)
+            self._use(stage, operand, index, _elements_read(operand, index))
 
     def _expand(self, stage: Stage, instr: Instr, index: Index, count: float) -> None:
         """Compute `instr` at `index` within `stage`, `count` times in all."""
@@ -262,6 +263,15 @@ class StageFinder:
             count = 1  # it is hoisted out of every loop
         uses = self._uses.setdefault(operand, {})
         uses[stage, index] = max(count, uses.get((stage, index), 0))
+
+
+def _elements_read(instr: Instr, index: Index) -> int:
+    return math.prod(size for size, i in zip(instr.shape.dims, index, strict=True) if i.terms)
+
+
+def _picks_pieces(instr: Instr, indices: Iterable[Index]) -> bool:
+    """Whether it is a concatenation of which each read needs one piece, as the components of an index vector do."""
+    return isinstance(instr.op, ops.Concatenate) and not any(at[instr.op.dimensions[0]].terms for at in indices)
 
 
 def _is_slow_to_read(instr: Instr) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from thunkwright.fusion.loops import definitions, idioms, storage, sums
+from thunkwright.fusion.loops import definitions, idioms, scatter_runs, storage, sums
 from thunkwright.fusion.loops.definitions import converted
 from thunkwright.fusion.loops.index import ZERO, Affine, Quotient, Remainder, Var, flatten
 from thunkwright.fusion.loops.nodes import (
@@ -76,7 +76,7 @@ class StageLowering:
         if self.plan.kind == "prefix":
             return self._prefix()
         if self.plan.kind == "scatter":
-            return [self._scatter()]
+            return self._scatter_stages()
         nest = self._nest()
         nodes = in_order(nest.roots)
         inner = self._divisors(nest, nodes)
@@ -210,12 +210,32 @@ class StageLowering:
         clear = Nest(tuple(loops), tuple(array.store(index, definitions.zero(dtype)) for array in cleared))
         return [clear, *covering(self.reduced, 0)]
 
-    def _scatter(self) -> Nest:
-        instr, index, count = self.main, self.index, len(self.roots)
+    def _scatter_stages(self) -> list[BlockStage]:
+        whole = self._scatter()
+        if not scatter_runs.is_worth_runs(whole, self._updates()):
+            return [whole]
+
+        def stages(spans: list[Span]) -> list[BlockStage]:
+            part = dataclasses.replace(self, spans=spans)
+            run = scatter_runs.Run(self.plan.roots[0], part.loops)
+            applying = part._scatter(run)
+            return [*run.stages, applying]
+
+        ordered = [d for d, i in enumerate(self.index) if i.variables & whole.ordered]
+        return scatter_runs.in_runs(self.spans, ordered, stages)
+
+    def _updates(self) -> list[Expr]:
+        return [self.reader.read(x, self.index) for x in self.main.operands[len(self.roots) + 1 :]]
+
+    def _scatter(self, run: scatter_runs.Run | None = None) -> Nest:
+        instr, index, updates = self.main, self.index, self._updates()
         assert isinstance(instr.op, ops.Scatter)
         at, fits = definitions.scatter_target(instr, index, self.reader)
-        present = [target.load(at) for target in self.targets]
-        updates = [self.reader.read(x, index) for x in instr.operands[count + 1 :]]
+        offset = self.targets[0].offset(at)
+        if run:
+            offset, fits = run.place(offset, fits)
+            updates = [run.value(x) for x in updates]
+        present = [Load(target.buffer, offset) for target in self.targets]
         if self.plan.partial:
             dtype = present[0].dtype
             values: list[Expr] = [Apply(monoid_of(instr), dtype, present[0], converted(updates[0], dtype))]
@@ -226,7 +246,7 @@ class StageLowering:
         outer = [d for d in idioms.disjoint_update_dims(instr) if d < last_index]
         window = frozenset().union(*(index[d].variables for d in instr.op.update_window_dims if d not in outer))
         loops = sorted(self.loops, key=lambda var: var in window)
-        stores = tuple(target.store(at, value) for target, value in zip(self.targets, values, strict=True))
+        stores = tuple(Store(old.buffer, offset, value) for old, value in zip(present, values, strict=True))
         return Nest(tuple(loops), stores, frozenset(loops) - window, fits)
 
     def _prefix(self) -> list[BlockStage]:

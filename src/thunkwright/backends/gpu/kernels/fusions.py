@@ -29,12 +29,12 @@ class _DeviceStage(StageLowering):
         store = self.targets[0].store(self.index, self.reader.read(x, self.index))
         return [Prefix(tuple(loops), store, monoid_of(self.main), self.reader.read(initial, ()))]
 
-    def _scatter(self) -> Nest:
+    def _scatter_stages(self) -> list[BlockStage]:
         """Only the loops along which updates may meet are ordered, and those over the indices come first."""
-        nest, op = super()._scatter(), self.main.op
+        nest, op = self._scatter(), self.main.op
         assert isinstance(op, ops.Scatter)
         disjoint = {var for d in idioms.disjoint_update_dims(self.main) for var in self.index[d].variables}
-        return dataclasses.replace(nest, ordered=frozenset(nest.loops) - disjoint)
+        return [dataclasses.replace(nest, ordered=frozenset(nest.loops) - disjoint)]
 
 
 class DeviceLowering(Lowering):
