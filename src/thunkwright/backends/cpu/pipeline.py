@@ -2,8 +2,9 @@
 
 from thunkwright.backends.cpu import custom_calls
 from thunkwright.backends.cpu.algorithms import prepare_algorithms
-from thunkwright.backends.cpu.matmul.convolutions import split_dilated_inputs
+from thunkwright.backends.cpu.matmul.one_hot import index_by_labels
 from thunkwright.backends.cpu.matmul.operands import is_matmul
+from thunkwright.backends.cpu.matmul.phases import split_dilated_inputs
 from thunkwright.backends.cpu.matmul.prepare import PrepareMatmuls
 from thunkwright.backends.shared import tidy_tuples
 from thunkwright.fusion import Fuse
@@ -25,6 +26,7 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         *standard.optimisations(options),
         *overlap.arrange_collectives,  # before anything that depends on the machine, so that all ranks agree
         custom_calls.prepare,
+        index_by_labels,
         rewrite_reductions,
         widen_scatters,  # after the rewrite of select-and-scatter, and before that of the sorts that it may add
         prepare_algorithms,

@@ -27,6 +27,11 @@ class Dot(_SumOfProducts):
     lhs_batch_dims: Dims = ()
     rhs_batch_dims: Dims = ()
 
+    @property
+    def swapped(self) -> "Dot":
+        """The dot that takes the operands in the other order."""
+        return Dot(self.rhs_contracting_dims, self.lhs_contracting_dims, self.rhs_batch_dims, self.lhs_batch_dims)
+
     def lhs_free(self, rank: int) -> Dims:
         return tuple(d for d in range(rank) if d not in self.lhs_batch_dims + self.lhs_contracting_dims)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from thunkwright.ir import Builder, Computation, DType, Instr, dtypes, ops
@@ -40,6 +41,40 @@ def as_broadcast(instr: Instr) -> tuple[Instr, ops.Dims] | None:
             elif size != 1:
                 return None
         return (x, tuple(places)) if len(places) == len(source) else None
+    return None
+
+
+def as_rearranged(instr: Instr) -> tuple[Instr, dict[int, int]]:
+    """What lies under any broadcasts, transposes and reshapes that only add or drop dimensions of size 1.
+
+    With it comes the place in `instr` of each of its dimensions that is longer than 1.
+    """
+    places = {d: d for d in _long_dimensions(instr)}
+    while isinstance(instr.op, ops.Broadcast | ops.Transpose | ops.Reshape):
+        x = instr.operands[0]
+        inner, outer = _long_dimensions(x), _long_dimensions(instr)
+        if isinstance(instr.op, ops.Broadcast):
+            outer = [instr.op.dimensions[d] for d in inner]
+        elif isinstance(instr.op, ops.Transpose):
+            outer = [instr.op.dimensions.index(d) for d in inner]
+        elif [x.shape.dims[d] for d in inner] != [instr.shape.dims[d] for d in outer]:
+            break
+        instr, places = x, {d: places[through] for d, through in zip(inner, outer, strict=True)}
+    return instr, places
+
+
+def _long_dimensions(instr: Instr) -> list[int]:
+    return [d for d, size in enumerate(instr.shape.dims) if size != 1]
+
+
+def iota_dimension(instr: Instr) -> int | None:
+    """The dimension along which the elements count up from 0, if they vary along no other."""
+    source, places = as_rearranged(instr)
+    match source.op, list(places.values()):
+        case ops.Iota(d), _:
+            return places.get(d)
+        case ops.Constant(literal), [place] if np.array_equal(literal.array.ravel(), np.arange(source.shape.size)):
+            return place
     return None
 
 

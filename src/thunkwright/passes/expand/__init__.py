@@ -15,6 +15,7 @@ from thunkwright.passes.expand.derived_ops import expand_derived_ops
 from thunkwright.passes.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
 from thunkwright.passes.expand.foreign import expand_foreign_layouts
 from thunkwright.passes.expand.layouts import drop_buffer_types, drop_layouts, expand_bitcasts
+from thunkwright.passes.expand.ragged import expand_ragged_dots
 from thunkwright.passes.expand.regions import expand_regions
 from thunkwright.passes.expand.shards import expand_shard_maps
 from thunkwright.passes.expand.special import expand_special_functions
@@ -79,13 +80,13 @@ def for_native(
 ) -> list[PassLike]:
     """Also expands the ops that only the interpreter has rules for, once `to_libraries` has given some away."""
     rest: list[PassLike] = [expand_to_data_movement, expand_derived_ops, expand_composite_ops, expand_regions]
-    return [*for_interpreter(options, kept), *to_libraries, *rest]
+    return [*for_interpreter(options, kept), *to_libraries, expand_ragged_dots, *rest]
 
 
 for _pass in (
     FillElidedConstants, expand_bitcasts, expand_library_calls, expand_special_functions,
     expand_fusions, drop_layouts, pad_dynamic_shapes, expand_rng, expand_derived_ops, expand_composite_ops,
     expand_regions, expand_asynchronous_ops, expand_collectives, expand_shard_maps, expand_to_data_movement,
-    expose_sums,
+    expose_sums, expand_ragged_dots,
 ):  # fmt: skip
     register(_pass)

@@ -218,19 +218,24 @@ def function(name: str, parameters: Sequence[Shape], body: Callable[..., Sequenc
 
 
 def repeat(
-    count: int, state: Sequence[Array], fixed: Sequence[Array], step: Callable[..., Sequence[Array]]
+    count: int | Array, state: Sequence[Array], fixed: Sequence[Array], step: Callable[..., Sequence[Array]]
 ) -> list[Array]:
     """A counted loop: `state = step(i, *state, *fixed)`. The step may use no array but those that it is given."""
     if not count:
         return list(state)
     outer = state[0].b
-    start = pack(outer, [state[0].scalar(0, S32), *state, *fixed])
+    computed = [count] if isinstance(count, Array) else []
+    start = pack(outer, [state[0].scalar(0, S32), *state, *fixed, *computed])
 
     def body(b: Builder, parameter: Instr) -> Instr:
         i, *carried = Array(b, parameter).unpack()
-        return pack(b, [i + 1, *step(i, *carried), *carried[len(state) :]])
+        return pack(b, [i + 1, *step(i, *carried[: len(state) + len(fixed)]), *carried[len(state) :]])
 
-    condition = define("more", [start.shape], lambda b, carried: (Array(b, b.element(carried, 0)) < count).instr)
+    def more(b: Builder, carried: Instr) -> Instr:
+        limit = Array(b, b.element(carried, len(start.operands) - 1)) if computed else count
+        return (Array(b, b.element(carried, 0)) < limit).instr
+
+    condition = define("more", [start.shape], more)
     loop = outer.add(ops.While(condition, define("step", [start.shape], body)), start)
     return arrays(outer, [outer.element(loop, 1 + n) for n in range(len(state))])
 

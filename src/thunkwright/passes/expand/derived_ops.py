@@ -1,9 +1,9 @@
-"""Expands shuffles, scans, scaled and ragged dots, and the forms of core ops that backends need not know."""
+"""Expands shuffles, scans, scaled dots, and the forms of core ops that backends need not know."""
 
-from thunkwright.ir import Builder, Instr, ops, reducer
-from thunkwright.ir.dtypes import F32, F64, S64
+from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.dtypes import F32, F64
 from thunkwright.passes import Rules
-from thunkwright.passes.expand.arrays import Array, arrays, concatenate, full, pack, repeat, where
+from thunkwright.passes.expand.arrays import Array, arrays, concatenate, full, pack, repeat
 
 expand_derived_ops = Rules("expand_derived_ops")
 
@@ -68,41 +68,3 @@ def _scaled(x: Array, scale: Array) -> Array:
         blocked = [n for size, count in zip(x.dims, scale.dims, strict=True) for n in (count, size // max(count, 1))]
         scale = scale.broadcast(blocked, range(0, 2 * x.rank, 2)).reshape(x.dims)
     return x * scale
-
-
-@expand_derived_ops.rule(ops.RaggedDot)
-def expand_ragged_dot(b: Builder, instr: Instr) -> Instr:
-    """One whole dot per group, as XLA does on CPU."""
-    op = instr.op
-    assert isinstance(op, ops.RaggedDot)
-    lhs, rhs, sizes = arrays(b, instr.operands)
-    ragged, dot, groups = op.lhs_ragged_dims[0], op.dot, sizes.dims[-1]
-    if ragged in op.lhs_batch_dims:
-        return lhs.build(dot, rhs, shape=instr.shape).instr
-    if not groups:
-        return b.full(instr.shape, 0)
-    dims = (*op.leading_dims(lhs.rank)[: sizes.rank - 1], ragged)
-    sizes = sizes.to(S64)
-    running = (*[ops.WindowDim(1)] * (sizes.rank - 1), ops.WindowDim(groups, low=groups - 1))
-    ends = sizes.build(ops.ReduceWindow(reducer(ops.Add(), S64), running), sizes.scalar(0))
-
-    def step(group: Array, result: Array, lhs: Array, rhs: Array, *bounds: Array) -> list[Array]:
-        def keep_members(x: Array, place: dict[int, int], otherwise: Array | int) -> Array:
-            """`place` maps dimensions of the left side to those of `x`."""
-            *leading, along = (place[d] for d in dims)
-            start, end = (y.at(group, -1).reshape(y.dims[:-1]).broadcast(x.dims, leading) for y in bounds)
-            index = x.iota(along, S64)
-            return where((start <= index) & (index < end), x, otherwise)
-
-        if op.rhs_group_dims:
-            axis, order = op.rhs_group_dims[0], op.lhs_batch_dims + dot.lhs_free(lhs.rank)
-            right = rhs.at(group, axis).reshape(rhs.dims[:axis] + rhs.dims[axis + 1 :])
-            product = lhs.build(dot, right, shape=result.shape)
-            return [keep_members(product, {d: i for i, d in enumerate(order)}, result)]
-        shared = op.lhs_batch_dims + op.lhs_contracting_dims
-        left = keep_members(lhs, {d: d for d in shared}, 0)
-        right = keep_members(rhs, dict(zip(shared, op.rhs_batch_dims + op.rhs_contracting_dims, strict=True)), 0)
-        product = left.build(dot, right, shape=result.shape)
-        return [result.updated(product.reshape((1, *product.dims)), {0: group})]
-
-    return repeat(groups, [full(b, instr.shape, 0)], [lhs, rhs, ends - sizes, ends], step)[0].instr

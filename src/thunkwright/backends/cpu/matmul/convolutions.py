@@ -7,55 +7,7 @@ from collections.abc import Sequence
 from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile
 from thunkwright.fusion.loops import definitions
 from thunkwright.fusion.loops.views import strides
-from thunkwright.ir import Builder, DType, Instr, Shape, ops
-from thunkwright.passes import Rules
-
-_PRODUCTS_WORTH_SPLITTING = 1 << 20
-_MOST_PHASES = 16
-
-split_dilated_inputs = Rules("split_dilated_inputs")
-
-
-@split_dilated_inputs.rule(ops.Convolution)
-def by_phase(b: Builder, instr: Instr) -> Instr | None:
-    """Over an input with holes, every n-th output is a plain convolution with every n-th tap."""
-    op, (x, kernel) = instr.op, instr.operands
-    assert isinstance(op, ops.Convolution)
-    dilated = [s for s, w in enumerate(op.window) if w.base_dilation > 1 and w.stride == w.window_dilation == 1]
-    small = instr.shape.size * definitions.reduction_size(instr) < _PRODUCTS_WORTH_SPLITTING
-    if not dilated or small or math.prod(w.base_dilation for w in op.window) > _MOST_PHASES:
-        return None
-    spatial, w = dilated[0], op.window[dilated[0]]
-    x_dim, kernel_dim, dim = (labels[2 + spatial] for labels in op.dim_labels)
-    gap, dims = w.base_dilation, instr.shape.dims
-    count = -(-dims[dim] // gap)
-    kernel = b.add(ops.Reverse((kernel_dim,)), kernel) if w.reversed else kernel
-    shape, phases = Shape(definitions.product_type(instr), (*dims[:dim], count, *dims[dim + 1 :])), []
-    for phase in range(gap):
-        first = (w.low - phase) % gap
-        taps, low = len(range(first, w.size, gap)), (w.low - phase - first) // gap
-        if taps:
-            window = list(op.window)
-            window[spatial] = ops.WindowDim(taps, low=low, high=count + taps - 1 - low - x.shape.dims[x_dim])
-            some = b.slice(kernel, kernel_dim, first, w.size, gap)
-            part = b.add(dataclasses.replace(op, window=tuple(window)), x, some, shape=shape)
-        else:
-            part = b.full(shape, 0)
-        if shape.dtype.is_float or shape.dtype.is_complex:
-            skipped = _times_holes(b, b.convert(kernel, shape.dtype), kernel_dim, first, gap, op.dim_labels.kernel[0])
-            part = b.add(ops.Add(), part, b.broadcast(skipped, shape.dims, [op.dim_labels.output[1]]))
-        phases.append(b.reshape(part, [*dims[:dim], count, 1, *dims[dim + 1 :]]))
-    woven = b.reshape(b.add(ops.Concatenate((dim + 1,)), *phases), [*dims[:dim], count * gap, *dims[dim + 1 :]])
-    return b.convert(b.slice(woven, dim, 0, dims[dim]), instr.shape.dtype)
-
-
-def _times_holes(b: Builder, kernel: Instr, dim: int, first: int, gap: int, feature_dim: int) -> Instr:
-    """Per output feature, what the taps that a phase leaves out would add: zero, or NaN if one is not finite."""
-    taps = kernel.shape.dims[dim]
-    is_taken = b.broadcast(b.constant([tap % gap == first for tap in range(taps)]), kernel.shape.dims, [dim])
-    zeros = b.full(kernel.shape.with_dims(kernel.shape.dims), 0)
-    products = b.add(ops.Select(), is_taken, zeros, b.add(ops.Multiply(), kernel, zeros))
-    return b.reduce(products, ops.Add(), 0, [d for d in range(kernel.shape.rank) if d != feature_dim])
+from thunkwright.ir import Builder, DType, Instr, ops
 
 
 def _padded(b: Builder, op: ops.Convolution, x: Instr) -> tuple[ops.Convolution, Instr]:

@@ -17,7 +17,7 @@ def _size(x: Instr, dimensions: Sequence[int]) -> int:
 def as_matmul(operands: Operands, instr: Instr) -> Product | None:
     op, (lhs, rhs), dims = instr.op, instr.operands, instr.shape.dims
     assert isinstance(op, ops.Dot)
-    swapped = ops.Dot(op.rhs_contracting_dims, op.lhs_contracting_dims, op.rhs_batch_dims, op.lhs_batch_dims)
+    swapped = op.swapped
     batch, split = len(op.lhs_batch_dims), lhs.shape.rank - len(op.lhs_contracting_dims)
     wanted: Sequence[int] = range(len(dims))
     if len(instr.users) == 1 and isinstance(user := next(iter(instr.users)).op, ops.Transpose):

@@ -30,8 +30,8 @@ def is_worthwhile(rows: int, columns: int, depth: int) -> bool:
     return rows >= 3 and columns >= 4 and depth >= 4 and rows * columns * depth >= _FEWEST_PRODUCTS
 
 
-def _is_loop_invariant(x: Instr) -> bool:
-    """Whether `x` only views state that a loop hands on unchanged, so that its packing would be hoisted."""
+def is_loop_invariant(x: Instr) -> bool:
+    """Whether `x` only views state that a loop hands on unchanged, so that work on it alone would be hoisted."""
     while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse):
         x = x.operands[0]
     root = x.parent.root
@@ -61,7 +61,7 @@ class Operands:
         if group == 1 and steps[-1] == 1:
             span = max(abs(steps[d]) * dims[d] for d in range(-1 - depth_rank, -1))
             dense = dims[-1] <= width and span <= 2 * math.prod(dims[-1 - depth_rank :])
-            if dense or (rows <= _FEW_ROWS and not _is_loop_invariant(right)):
+            if dense or (rows <= _FEW_ROWS and not is_loop_invariant(right)):
                 return right
         layout = storage.panel_layout(dims, depth_rank, width, group)
         return self.b.add(ops.Copy(), right, shape=Shape(right.shape.dtype, dims, layout))

@@ -1,0 +1,120 @@
+"""A dot with a one-hot is a gather, or a scatter if it sums over the labels.
+
+The products that this skips are zero, unless they meet an infinity or a NaN. A pass over the other operand finds those.
+"""
+
+import math
+from typing import NamedTuple
+
+from thunkwright.backends.cpu.matmul.operands import is_loop_invariant
+from thunkwright.fusion.loops import definitions, sums
+from thunkwright.ir import Builder, Instr, ops, reducer
+from thunkwright.ir.dtypes import F32, F64, PRED, S32
+from thunkwright.passes import Rules
+from thunkwright.passes.algebra.table import IEEE_FLOATS, as_rearranged, integer_range, iota_dimension, uniform
+from thunkwright.passes.expand.arrays import Array, full, where
+
+_FEWEST_CLASSES = 32
+_FEWEST_LABELS = 8  # to pay for the pass over a table
+_FEWEST_PRODUCTS = 1 << 12
+
+index_by_labels = Rules("index_by_labels")
+
+
+class _OneHot(NamedTuple):
+    labels: Instr  # with the dimensions of the one-hot, and the same all along `classes`
+    classes: int
+
+
+def _condition(x: Instr) -> Instr:
+    """What is true where `x` is 1 and false where it is 0, as far as that can be followed."""
+    while x.shape.dtype in IEEE_FLOATS or (x.shape.dtype.is_integer and x.shape.dtype.bits >= 8):
+        is_choice = isinstance(x.op, ops.Select) and [uniform(side) for side in x.operands[1:]] == [1, 0]
+        if not (isinstance(x.op, ops.Convert) or (is_choice and x.operands[0].shape.dims)):
+            break
+        x = x.operands[0]
+    return x
+
+
+def _as_one_hots(x: Instr) -> list[_OneHot]:
+    """An identity matrix is one in two ways."""
+    test = _condition(x)
+    if not (isinstance(test.op, ops.Compare) and test.op.direction == "EQ" and test.operands[0].shape.dtype.is_integer):
+        return []
+    found = []
+    for counter, labels in (test.operands, test.operands[::-1]):
+        classes, along = iota_dimension(counter), iota_dimension(labels)
+        varying = as_rearranged(labels)[1].values() if along is None else (along,)
+        if classes is not None and classes not in varying:
+            most = min(integer_range(counter.shape.dtype)[1], integer_range(S32)[1] - 1)
+            found += [_OneHot(labels, classes)] * (_FEWEST_CLASSES <= x.shape.dims[classes] <= most)
+    return found
+
+
+def _as_matrices(x: Array, *roles: ops.Dims) -> Array:
+    ordered = x.transpose(d for role in roles for d in role)
+    return ordered.reshape(math.prod(x.dims[d] for d in role) for role in roles)
+
+
+@index_by_labels.rule(ops.Dot)
+def dot_with_one_hot(b: Builder, instr: Instr) -> Instr | None:
+    op, (lhs, rhs), total = instr.op, instr.operands, definitions.product_type(instr)
+    assert isinstance(op, ops.Dot)
+    if total is PRED or total.is_complex or instr.shape.size * definitions.reduction_size(instr) < _FEWEST_PRODUCTS:
+        return None
+    for one_hot in _as_one_hots(lhs):
+        if result := _product(op, one_hot, Array(b, rhs), instr):
+            return result.reshape(instr.shape.dims).instr
+    for one_hot in _as_one_hots(rhs):
+        if result := _product(op.swapped, one_hot, Array(b, lhs), instr):
+            return result.transpose([0, 2, 1]).reshape(instr.shape.dims).instr
+    return None
+
+
+def _product(op: ops.Dot, one_hot: _OneHot, other: Array, instr: Instr) -> Array | None:
+    """The dot with the one-hot on its left, as a batch of matrices."""
+    dims, total = one_hot.labels.shape.dims, definitions.product_type(instr)
+    free, classes = op.lhs_free(len(dims)), dims[one_hot.classes]
+    gathers = op.lhs_contracting_dims == (one_hot.classes,)
+    listed = free if gathers else op.lhs_contracting_dims
+    count = math.prod(dims[d] for d in listed)
+    if gathers:
+        pays = count >= _FEWEST_LABELS or is_loop_invariant(other.instr)
+    else:  # a scatter adds one term at a time, so a long one needs a wider type
+        pays = free == (one_hot.classes,) and (count <= sums.RUN or total is not F64)
+    if not pays:
+        return None
+    labels = Array(other.b, other.b.slice(one_hot.labels, one_hot.classes, 0, 1))
+    labels = _as_matrices(labels, op.lhs_batch_dims, (*listed, one_hot.classes))
+    labels = where((labels >= 0) & (labels < classes), labels.to(S32), classes)
+    rows = _as_matrices(other, op.rhs_batch_dims, op.rhs_contracting_dims, op.rhs_free(other.rank)).to(total)
+    if gathers:
+        result = _gathered(rows, labels)
+        wanted, given = labels.broadcast(result.dims, [0, 1]), rows.iota(1)
+    else:
+        result = _scattered(rows, labels, classes)
+        wanted, given = result.iota(1), labels.broadcast(rows.dims, [0, 1])
+    if total.is_float:
+        result = where(_skips_nan(rows, given, wanted), math.nan, result)
+    return result.to(instr.shape.dtype)
+
+
+def _gathered(table: Array, labels: Array) -> Array:
+    rows = table.build(ops.Gather((2,), (1,), (1,), 2, (1, 1, table.dims[2]), (0,), (0,)), labels)
+    return where((labels < table.dims[1]).broadcast(rows.dims, [0, 1]), rows + 0, 0)  # a sum is never -0
+
+
+def _scattered(rows: Array, labels: Array, classes: int) -> Array:
+    (batch, count, columns), total = rows.dims, rows.dtype
+    wide = F64 if total is F32 and count > sums.RUN else total
+    scatter = ops.Scatter((2,), (1,), (1,), 2, reducer(ops.Add(), wide), (0,), (0,))
+    zeros = full(rows.b, rows.shape.with_dims([batch, classes, columns]).with_dtype(wide), 0)
+    return zeros.build(scatter, labels, rows.to(wide)).to(total)
+
+
+def _skips_nan(rows: Array, given: Array, wanted: Array) -> Array:
+    """Whether a column has an element that is not finite, whose class is `given` and is not the `wanted` one."""
+    is_finite, (least, most) = rows.build(ops.IsFinite()), integer_range(S32)
+    lowest = where(is_finite, most, given).reduce(ops.Minimum(), most, [1])
+    highest = where(is_finite, least, given).reduce(ops.Maximum(), least, [1])
+    return (lowest.broadcast(wanted.dims, [0, 2]) < wanted) | (highest.broadcast(wanted.dims, [0, 2]) > wanted)

@@ -1,0 +1,121 @@
+"""Dots and convolutions that skip their products with zero, against the interpreter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from jax import lax
+from support.native import agrees, whole_numbers
+
+from thunkwright.backends.cpu.matmul import phases
+from thunkwright.ir import dtypes, ops
+
+check = functools.partial(agrees, threads=3, guard_pages=True)
+
+
+def hlo_shape(dims):
+    return f"f32[{','.join(map(str, dims))}]"
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_over_dilated_inputs(seed, monkeypatch):
+    monkeypatch.setattr(phases, "_PRODUCTS_WORTH_SPLITTING", 1)
+    random = np.random.default_rng(seed)
+    rank = random.choice([1, 2])
+    extents, taps, gaps = (random.integers(low, high, rank) for low, high in [(3, 16), (1, 10), (2, 6)])
+    strides, dilations = (random.choice([1, 1, 1, 2, 3], rank) for _ in range(2))
+    lows = random.integers(-2, 9, rank)
+    highs = (taps - 1) * dilations + random.integers(0, 4, rank)
+    feature_groups, batch_groups = [(1, 1), (1, 1), (3, 1), (1, 2)][random.integers(4)]
+    features = random.choice([1, 3, 32]) * feature_groups * batch_groups
+    outputs = ((extents - 1) * gaps + lows + highs - (taps - 1) * dilations) // strides + 1
+
+    def laid_out(letters, sizes):
+        order = random.permutation(rank + 2)
+        return "".join((letters + "01")[d] for d in order), [int(sizes[d]) for d in order]
+
+    x_labels, x_dims = laid_out("bf", [2 * batch_groups, 4 * feature_groups, *extents])
+    kernel_labels, kernel_dims = laid_out("oi", [features, 4, *taps])
+    labels, dims = laid_out("bf", [2, features, *outputs])
+    fields = {"size": taps, "stride": strides, "lhs_dilate": gaps, "rhs_dilate": dilations}
+    fields |= {"pad": map("{}_{}".format, lows, highs), "rhs_reversal": random.integers(0, 2, rank)}
+    window = " ".join(f"{name}={'x'.join(map(str, values))}" for name, values in fields.items())
+    text = f"""ENTRY e {{ x = {hlo_shape(x_dims)} parameter(0)  k = {hlo_shape(kernel_dims)} parameter(1)
+      ROOT y = {hlo_shape(dims)} convolution(x, k), window={{{window}}},
+        dim_labels={x_labels}_{kernel_labels}->{labels},
+        feature_group_count={feature_groups}, batch_group_count={batch_groups} }}"""
+    x, kernel = whole_numbers(*x_dims), whole_numbers(*kernel_dims)
+    if seed % 3:
+        (x, kernel)[seed % 3 - 1].flat[random.integers(4)] = np.inf
+    check(text, x, kernel)
+
+
+def holds(executable, op):
+    return any(isinstance(instr.op, op) for instr in executable.module.instructions())
+
+
+def with_special_values(x):
+    """Two of them share a column, whichever dimension that is."""
+    x = x.copy()
+    x[..., 0, 1], x[..., 0, 2], x[..., 3, 1], x[..., 4, 4], x[..., 5, 5] = np.inf, -np.inf, np.inf, np.nan, np.inf
+    return x
+
+
+@pytest.mark.parametrize("spec", ["blv,bvn->bln", "blv,nv->nbl", "blv,bln->vn", "blv,bnl->bnv"])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int8])
+def test_a_dot_with_a_one_hot_is_a_gather_or_a_scatter(spec, dtype):
+    extents = {"b": 2, "l": 150, "v": 40, "n": 7}
+    labels = np.random.default_rng(0).integers(-2, 43, (2, 150), np.int32)
+    other = whole_numbers(*(extents[letter] for letter in spec[4 : spec.index("-")]), dtype=dtype)
+    other = other if dtype is np.int8 else with_special_values(other)
+    executable = check(lambda k, x: jnp.einsum(spec, jax.nn.one_hot(k, 40, dtype=dtype), x), labels, other)
+    assert not holds(executable, ops.Dot)
+
+
+def test_a_dot_with_the_identity_keeps_nan_and_drops_the_sign_of_zero():
+    x = with_special_values(-whole_numbers(40, 40))
+    executable = check(lambda x: (jnp.eye(40) @ x, x @ jnp.eye(40, 50)), x)
+    assert not holds(executable, ops.Dot)
+    assert not any(np.signbit(y[y == 0]).any() for y in executable(x))
+
+
+def test_a_long_sum_by_label_stays_accurate():
+    labels, x = np.zeros(100_000, np.int32), np.full((100_000, 2), 0.1, np.float32)
+    check(lambda k, x: jax.nn.one_hot(k, 32).T @ x, labels, x, tolerance=1e-6)
+
+
+GROUP_SIZES = [[30, 0, 1, 70], [0, 0, 0, 101], [5, 5, 5, 5], [90, 90, 3, 3], [60, -40, 50, 9], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("special", [None, 0, 1])
+def test_the_masked_dots_that_jax_writes_for_a_ragged_one_skip_other_groups(special, batched):
+    def with_gradients(x, w, y, sizes):
+        result, pull_back = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), x, w)
+        return result, pull_back(y)
+
+    operands = [whole_numbers(6, 101, 24), whole_numbers(6, 4, 24, 33), whole_numbers(6, 101, 33)]
+    if special is not None:
+        operands[special][:, 2, 3] = np.inf
+    every = jax.vmap(with_gradients) if batched else lambda *xs: lax.map(lambda one: with_gradients(*one), xs)
+    executable = check(every, *operands, np.array(GROUP_SIZES, np.int32))
+    assert sum(isinstance(instr.op, ops.While) for instr in executable.module.instructions()) == 3 + (not batched)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize("dtype", ["f32", "f64", "s32"])
+def test_ragged_dots(backend, dtype):
+    text = """ENTRY e { x = T[6,101,24] parameter(0)  w = T[4,6,24,9] parameter(1)  g = s32[6,4] parameter(2)
+      rows = T[6,101,9] ragged-dot(x, w, g), lhs_contracting_dims={2}, rhs_contracting_dims={2}, lhs_ragged_dims={1},
+        rhs_group_dims={0}, lhs_batch_dims={0}, rhs_batch_dims={1}
+      depth = T[4,6,24,9] ragged-dot(x, rows, g), lhs_contracting_dims={1}, rhs_contracting_dims={1},
+        lhs_ragged_dims={1}, lhs_batch_dims={0}, rhs_batch_dims={0}
+      ROOT both = (T[6,101,9], T[4,6,24,9]) tuple(rows, depth) }""".replace("T[", f"{dtype}[")
+    numpy_type = dtypes.BY_NAME[dtype].numpy
+    x, w = whole_numbers(6, 101, 24, dtype=numpy_type), whole_numbers(4, 6, 24, 9, dtype=numpy_type)
+    if dtype != "s32":
+        x[:, 7, 3] = w[1, :, 2, 3] = np.inf
+    agrees(text, x, w, np.array(GROUP_SIZES, np.int32), backend=backend)
