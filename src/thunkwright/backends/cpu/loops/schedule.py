@@ -107,12 +107,16 @@ class Schedule:
         if stride is None:
             return 2.5 * width
         if is_store:
-            woven = any(offset.stride(level.var) == 1 and level.extent == stride for level in self.loops)
-            return 2 if woven and stride <= SHUFFLED_STRIDE else 2 * width
+            return 2 if self._woven(offset, stride) else 2 * width
         if abs(stride) <= SHUFFLED_STRIDE:
             return abs(stride)
         across = self._across(offset)
         return 1.5 * width if across is None else 2 + 2 * width / min(across.extent, width)
+
+    def _woven(self, offset: Affine, stride: int | None) -> Level | None:
+        """A short loop whose steps fill the gaps of a strided store, so that unrolling it makes one plain store."""
+        levels = (level for level in self.loops if level.extent == stride and level.extent <= SHUFFLED_STRIDE)
+        return next((level for level in levels if offset.stride(level.var) == 1), None)
 
     def _across(self, offset: Affine) -> Level | None:
         """A loop along which a strided load is contiguous, so that several steps of it can be transposed."""
@@ -125,7 +129,10 @@ class Schedule:
         vector.masked = self._target.has_masks and not in_registers
         vector.width = self._width(vector) if vector.masked else min(self._lanes, vector.extent)
         if vector in self.loops:
-            self.loops.sort(key=lambda level: level is vector)
+            offsets = (store.offset for store in self._nest.stores)
+            woven = [self._woven(offset, _lane_stride(offset, vector, vector.width)) for offset in offsets]
+            free = [level for level in woven if level and level.var not in self._nest.ordered]
+            self.loops.sort(key=lambda level: (level is vector, level in free))
 
     def _unroll(self, total_points: int) -> None:
         """Every copy of the body costs compile time, so a nest that does little work gets none."""
