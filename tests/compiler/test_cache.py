@@ -148,14 +148,14 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(cache_folder, m
 
 
 def test_a_new_process_neither_parses_nor_compiles(cache_folder):
-    text = """ENTRY e { a = f32[40,40] parameter(0)
-        ROOT r = (f32[40,40], s32[40], s32[]) custom-call(a), custom_call_target="lapack_sgetrf_ffi" }"""
+    text = """ENTRY e { a = c64[40,40] parameter(0)
+        ROOT r = (c64[40,40], s32[40], s32[]) custom-call(a), custom_call_target="lapack_cgetrf_ffi" }"""
     script = f"""
         import os, thunkwright
         from thunkwright.codegen.native import jit
         if os.environ["WARM"]:
             jit.build = thunkwright.compiler.request.text = None
-        print(thunkwright.compile({text!r})(3 * np.eye(40, dtype=np.float32))[0].sum())
+        print(thunkwright.compile({text!r})(3 * np.eye(40, dtype=np.complex64))[0].real.sum())
     """
     for warm in ("", "yes"):
         process = in_new_process(script, WARM=warm)

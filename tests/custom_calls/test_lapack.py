@@ -118,7 +118,7 @@ def test_the_thread_count_of_the_library_is_put_back(batch):
         pytest.skip("SciPy is not built on OpenBLAS")
     threads = ctypes.CFUNCTYPE(ctypes.c_int)(library.openblas_address("get_num_threads"))
     before = threads()
-    check(linalg.cholesky, [definite(np.float32, batch, 20)], "cpu")
+    check(linalg.cholesky, [definite(np.complex64, batch, 20)], "cpu")
     assert threads() == before
 
 

@@ -211,9 +211,10 @@ def test_names_stay_text():
         ),
         ('f32[8,8] custom-call(x), custom_call_target="in_c"', {}, r"custom-call 'in_c' \(in y\) needs Python"),
         (
-            '(f32[8,8], s32[8], s32[]) custom-call(x), custom_call_target="lapack_sgetrf_ffi"',
+            '(f32[8,8], f32[7], s32[]) custom-call(x), custom_call_target="lapack_sgehrd_ffi", '
+            "backend_config={low = 1 : i32, high = 8 : i32}",
             {},
-            r"custom-call 'lapack_sgetrf' \(in y\) needs Python",
+            r"custom-call 'lapack_sgehrd' \(in y\) needs Python",
         ),
         ("token[] outfeed(x, token[] after-all()), outfeed_shape=f32[8,8]", {}, r"outfeed \(in y\) needs Python"),
         ("f32[<=8,8] set-dimension-size(x, s32[] constant(2)), dimensions={0}", {}, "arrays of fixed size"),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thunkwright.backends.cpu import linalg
 from thunkwright.backends.cpu.algorithms.sparse import implement_sparse_product
 from thunkwright.backends.cpu.lapack import kernels
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
@@ -34,11 +35,15 @@ prepare = Rules("prepare_custom_calls")
 
 @prepare.rule(ops.CustomCall)
 def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
-    """Checks every call. LAPACK's are unrolled if tiny, and otherwise get their matrices transposed."""
+    """Checks every call. LAPACK's are unrolled if tiny. Those that the library runs get their matrices transposed."""
     plan = resolve(instr)
     if not isinstance(plan, LapackPlan) or plan.transposed:
         return None
-    results = tiny_linalg.unroll(b, plan, instr.operands) or _transposed_call(b, plan, instr)
+    results = tiny_linalg.unroll(b, plan, instr.operands)
+    if results is None:
+        if linalg.takes(plan):
+            return None
+        results = _transposed_call(b, plan, instr)
     return b.pack(results) if instr.shape.is_tuple else results[0]
 
 
@@ -62,8 +67,7 @@ def implement(
     """Kernels, or a Python function that fills the results. `prepare` must have run."""
     call = resolve(instr)
     if isinstance(call, LapackPlan):
-        assert call.transposed
-        return kernels.implement(call, target)
+        return kernels.implement(call, target) if call.transposed else linalg.implement(call, target)
     if isinstance(call, SparseProduct):
         return implement_sparse_product(call, target)
     if isinstance(call, NativeCall):

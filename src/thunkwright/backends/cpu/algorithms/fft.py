@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from thunkwright.backends.cpu.algorithms import fft_routines as routines
 from thunkwright.backends.cpu.algorithms.support import ceil_div, pieces_per_row, share, smaller, task_count
+from thunkwright.backends.cpu.algorithms.transposes import transpose
 from thunkwright.codegen.kernel import ALIGNMENT, Frame, Implementation, Kernel
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value
@@ -192,7 +193,7 @@ class _Plan:
             fn, tile = place.rows.fn, place.tiles
             with fn.loop(0, source_stride, lanes) as i:
                 left = source_stride - i
-                routines.transpose(place.source + i, source_stride, place.rows, left, tile + i * lanes, lanes, lanes)
+                transpose(place.source + i, source_stride, place.rows, left, tile + i * lanes, lanes, lanes)
             if self.kind == "IRFFT":
                 mirror(tile)
             tile = self._transform(tile, tile + (last + self.entry), length)
@@ -203,7 +204,7 @@ class _Plan:
                     tile[i] = (tile + i).load(lanes) * (1 / length)
             with fn.loop(0, result_stride, lanes) as i:
                 left = result_stride - i
-                routines.transpose(tile + i * lanes, lanes, left, place.rows, place.result + i, result_stride, left)
+                transpose(tile + i * lanes, lanes, left, place.rows, place.result + i, result_stride, left)
 
         return _Step(1, emit)
 
@@ -233,9 +234,7 @@ class _Plan:
             routines.twiddle(tile, by_lane, block_roots(place, block), height)
             with fn.loop(0, height, lanes) as row, fn.loop(0, entry, lanes) as part:
                 target = place.middle + (2 * width * row + column * entry + part)
-                routines.transpose(
-                    tile + (row * entry + part), entry, height - row, width - column, target, entry, lanes
-                )
+                transpose(tile + (row * entry + part), entry, height - row, width - column, target, entry, lanes)
 
         return _Step(blocks, emit)
 

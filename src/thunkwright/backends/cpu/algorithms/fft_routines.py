@@ -7,38 +7,23 @@ followed by a vector of imaginary parts. `real` is f32 or f64, and strides count
 import cmath
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from thunkwright.backends.cpu.algorithms.support import each_vector, first_lanes, invoke, smaller
-from thunkwright.codegen.function import Function, Routine
+from thunkwright.backends.cpu.algorithms.support import (
+    each_vector,
+    first_lanes,
+    smaller,
+    vector_routine,
+)
+from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
-from thunkwright.codegen.values import ADDRESS, Operand, Value, multiply_add, pair, select
+from thunkwright.codegen.values import Operand, Value, multiply_add, pair, select
 from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import S64, DType
+from thunkwright.ir.dtypes import DType
 
 
 def complex_of(real: DType) -> DType:
     return dtypes.BY_NAME[f"c{2 * real.bits}"]
-
-
-def _call(build: Callable[..., None], *arguments: Pointer | Operand, radix: int = 0) -> None:
-    """Run `build(fn, lanes, *arguments)` as a shared routine. The first argument points at reals."""
-    first = arguments[0]
-    assert isinstance(first, Pointer)
-    real = first.dtype
-    pointees = [x.dtype if isinstance(x, Pointer) else None for x in arguments]
-    types = [ADDRESS if isinstance(x, Pointer) else real if isinstance(x, float) else S64 for x in arguments]
-
-    def define(fn: Function) -> None:
-        typed = [Pointer(x, dtype) if dtype else x for x, dtype in zip(fn.parameters, pointees, strict=True)]
-        build(fn, fn.target.vector_bytes // real.size, *typed, *[radix] * bool(radix))
-
-    invoke(first.fn, Routine(f"fft_{build.__name__}{radix or ''}_{real}", tuple(types), define), *arguments)
-
-
-def _routine(build: Callable[..., None]) -> Callable[..., None]:
-    """Callers leave out `fn` and `lanes`."""
-    return functools.partial(_call, build)
 
 
 # Complex arithmetic
@@ -116,7 +101,7 @@ def _column_masks(columns: Value, lanes: int) -> Iterator[Value | None]:
 # Routines
 
 
-@_routine
+@vector_routine
 def butterflies(
     fn: Function, lanes: int, source: Pointer, target: Pointer, roots: Pointer, groups: Value, run: Value,
     inverse: Value, radix: int,
@@ -145,7 +130,7 @@ def butterflies(
             _store(entry, output.get())
 
 
-@_routine
+@vector_routine
 def load_columns(
     fn: Function, lanes: int, tile: Pointer, matrix: Pointer, stride: Value, rows: Value, columns: Value
 ) -> None:
@@ -156,7 +141,7 @@ def load_columns(
             _store(tile + row * (2 * lanes), value)
 
 
-@_routine
+@vector_routine
 def store_columns(
     fn: Function, lanes: int, tile: Pointer, matrix: Pointer, stride: Value, rows: Value, columns: Value, scale: Value
 ) -> None:
@@ -166,7 +151,7 @@ def store_columns(
             (matrix + row * stride).cast(value.dtype).store(value, mask)
 
 
-@_routine
+@vector_routine
 def twiddle(fn: Function, lanes: int, tile: Pointer, by_lane: Pointer, by_entry: Pointer, entries: Value) -> None:
     """Multiply a tile by another, and each entry by a number."""
     with fn.loop(0, entries) as i:
@@ -174,53 +159,7 @@ def twiddle(fn: Function, lanes: int, tile: Pointer, by_lane: Pointer, by_entry:
         _store(entry, multiply(_load(entry, lanes), multiply(_load(by_lane + i * (2 * lanes), lanes), by_entry[i])))
 
 
-@_routine
-def transpose(
-    fn: Function, lanes: int, source: Pointer, source_stride: Value, rows: Value, columns: Value,
-    target: Pointer, target_stride: Value, width: Value,
-) -> None:  # fmt: skip
-    """Transpose up to `lanes` rows and columns of reals. The first `width` of each new row are written, zero-padded."""
-    padded = fn.stack(source.dtype, lanes * lanes)
-    ragged_source, ragged_target = (rows < lanes) | (columns < lanes), (columns < lanes) | (width < lanes)
-    with fn.when(ragged_source, rare=True), fn.loop(0, lanes) as i:
-        mask = first_lanes(select(i < rows, smaller(columns, lanes), 0), lanes)
-        padded[i * lanes] = (source + smaller(i, rows - 1) * source_stride).load(lanes, mask)
-    row = Pointer(select(ragged_source, padded.address, source.address), source.dtype)
-    vectors = []
-    for _ in range(lanes):
-        vectors.append(row.load(lanes))
-        row += select(ragged_source, lanes, source_stride)
-    row = Pointer(select(ragged_target, padded.address, target.address), source.dtype)
-    for vector in _transposed(vectors):
-        row.store(vector)
-        row += select(ragged_target, lanes, target_stride)
-    with fn.when(ragged_target, rare=True), fn.loop(0, smaller(columns, lanes)) as i:
-        (target + i * target_stride).store((padded + i * lanes).load(lanes), first_lanes(smaller(width, lanes), lanes))
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Interleave within 16-byte parts, then move whole parts: every target has one instruction for each."""
-    lanes, part = len(vectors), 16 // vectors[0].dtype.size
-    woven = [i // part * part + i % part // 2 + i % 2 * lanes for i in range(lanes)]
-    for _ in range(part.bit_length() - 1):
-        vectors = [
-            vectors[first + i].shuffle([pick + half for pick in woven], vectors[first + i + part // 2])
-            for first in range(0, lanes, part)
-            for i in range(part // 2)
-            for half in (0, part // 2)
-        ]
-    even_parts = [i // part * 2 * part + i % part for i in range(lanes)]
-    for _ in range((lanes // part).bit_length() - 1):
-        vectors = [
-            vectors[first + i].shuffle([pick + odd for pick in even_parts], vectors[first + i + part])
-            for odd in (0, part)
-            for first in range(0, lanes, 2 * part)
-            for i in range(part)
-        ]
-    return vectors
-
-
-@_routine
+@vector_routine
 def mirror(
     fn: Function, lanes: int, source: Pointer, target: Pointer, first: Value, last: Value, count: Value,
     fine: Pointer, coarse: Pointer, scale: Value,
@@ -241,7 +180,7 @@ def mirror(
         (target + back).store(high.shuffle(backwards), back_mask)
 
 
-@_routine
+@vector_routine
 def mirror_tile(fn: Function, lanes: int, tile: Pointer, half: Value, factors: Pointer, scale: Value) -> None:
     """As `mirror`, for entries k and `half - k` of a tile, from k = 1 on."""
     with fn.loop(1, (half >> 1) + 1) as k:

@@ -1,7 +1,7 @@
 """What the library's kernels share: sharing out work, calling routines, and a few vector idioms."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.kernel import MAX_TASKS, Frame
 from thunkwright.codegen.memory import Pointer
-from thunkwright.codegen.values import Operand, Value, intrinsic, type_suffix
+from thunkwright.codegen.values import ADDRESS, Operand, Value, intrinsic, type_suffix
 from thunkwright.ir.dtypes import PRED, S32, S64, U8, U64, DType
 from thunkwright.target import Target
 
@@ -51,6 +51,27 @@ def invoke(fn: Function, routine: Routine, *arguments: Pointer | Operand) -> Non
         for x, dtype in zip(arguments, routine.parameters, strict=True)
     ]
     fn.call(fn.use(routine), None, *values)
+
+
+def call_vector_routine(build: Callable[..., None], *arguments: Pointer | Operand, radix: int = 0) -> None:
+    """Run `build(fn, lanes, *arguments)` as a shared routine. The first argument points at reals."""
+    first = arguments[0]
+    assert isinstance(first, Pointer)
+    real = first.dtype
+    pointees = [x.dtype if isinstance(x, Pointer) else None for x in arguments]
+    types = [ADDRESS if isinstance(x, Pointer) else real if isinstance(x, float) else S64 for x in arguments]
+
+    def define(fn: Function) -> None:
+        typed = [Pointer(x, dtype) if dtype else x for x, dtype in zip(fn.parameters, pointees, strict=True)]
+        build(fn, fn.target.vector_bytes // real.size, *typed, *[radix] * bool(radix))
+
+    name = f"{build.__module__.rpartition('.')[2]}_{build.__name__}{radix or ''}_{real}"
+    invoke(first.fn, Routine(name, tuple(types), define), *arguments)
+
+
+def vector_routine(build: Callable[..., None]) -> Callable[..., None]:
+    """Callers leave out `fn` and `lanes`."""
+    return functools.partial(call_vector_routine, build)
 
 
 def word_range(word: DType) -> tuple[int, int]:

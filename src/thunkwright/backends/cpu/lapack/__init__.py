@@ -1,1 +1,1 @@
-"""LAPACK calls on the CPU: `tiny` unrolls the smallest into HLO, and `kernels` calls the library for the rest."""
+"""Calls of the LAPACK library, for what `linalg` has no kernel of our own for."""

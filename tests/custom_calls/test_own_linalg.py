@@ -1,0 +1,123 @@
+"""Our own kernels for LAPACK's routines give the library's results, in every form of vector."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import thunkwright as tw
+from thunkwright import compiler
+from thunkwright.target import find_target, runs_here
+
+TYPES = {np.float32: ("f32", "s"), np.float64: ("f64", "d"), np.int32: ("s32", "")}
+CPUS = ["host", *(cpu for cpu in ["x86-64-v3", "x86-64-v2"] if runs_here(find_target(cpu)))]
+MACHINES = list(zip(itertools.cycle([np.float64, np.float32]), ["host", *CPUS]))
+
+machines = pytest.mark.parametrize(("dtype", "cpu"), MACHINES)
+
+
+def random(dtype, *dims):
+    return np.random.default_rng(sum(dims)).standard_normal(dims).astype(dtype)
+
+
+def definite(dtype, *dims):
+    """In either triangle. The two differ, so that reading the wrong one shows."""
+    order = dims[-1]
+    return random(dtype, *dims, order) / dtype(4 * order**0.5) + np.eye(order, dtype=dtype) * 2
+
+
+def program(routine, operands, results, **letters):
+    """`results` are pairs of a type and dimensions."""
+
+    def shape(dtype, dims):
+        return f"{TYPES[dtype][0]}[{','.join(map(str, dims))}]"
+
+    lines = [f"x{i} = {shape(x.dtype.type, x.shape)} parameter({i})" for i, x in enumerate(operands)]
+    names = ", ".join(f"x{i}" for i in range(len(operands)))
+    config = ", ".join(f"{key} = {ord(letter)} : ui8" for key, letter in letters.items())
+    target = f"lapack_{TYPES[operands[0].dtype.type][1]}{routine}_ffi"
+    shapes = ", ".join(itertools.starmap(shape, results))
+    lines.append(
+        f'ROOT r = ({shapes}) custom-call({names}), custom_call_target="{target}", backend_config={{{config}}}'
+    )
+    return "ENTRY main {\n" + "\n".join(lines) + "\n}"
+
+
+def run_both(text, operands, **options):
+    exe = tw.compile(text, **options)
+    assert "_ffi" in str(exe.module), "the call was unrolled, or left to the library"
+    return exe(*operands), tw.compile(text, backend="interpreter")(*operands)
+
+
+def assert_close(found, wanted):
+    for x, y in zip(found, wanted, strict=True):
+        tolerance = 40 * max(y.shape[-2:], default=1) * np.finfo(y.dtype).eps if y.dtype.kind == "f" else 0
+        np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def lu(a):
+    *batch, rows, columns = a.shape
+    return program("getrf", [a], [(a.dtype.type, a.shape), (np.int32, (*batch, min(rows, columns))), (np.int32, batch)])
+
+
+def cholesky(a, uplo):
+    return program("potrf", [a], [(a.dtype.type, a.shape), (np.int32, a.shape[:-2])], uplo=uplo)
+
+
+@machines
+@pytest.mark.parametrize("dims", [(7, 7), (37, 13, 13), (3, 11, 9, 14), (19, 14, 7), (50, 21), (21, 50), (2, 150, 150)])
+def test_lu(dims, dtype, cpu):
+    a = random(dtype, *dims)
+    assert_close(*run_both(lu(a), [a], cpu=cpu))
+
+
+@pytest.mark.parametrize("dims", [(19, 9, 9), (4, 70, 70)])
+def test_lu_reports_singular_matrices_and_takes_the_first_of_equal_pivots(dims):
+    a = random(np.float64, *dims)
+    a[0], a[1, :, 3], a[2, :, 0] = 0, 0, -1
+    found, wanted = run_both(lu(a), [a])
+    assert list(found[2][:3]) == [1, 4, 0]
+    assert_close(found, wanted)
+
+
+@machines
+@pytest.mark.parametrize("uplo", "LU")
+@pytest.mark.parametrize("dims", [(7,), (37, 13), (27,), (2, 150)])
+def test_cholesky_leaves_the_other_triangle(dims, uplo, dtype, cpu):
+    a = definite(dtype, *dims)
+    assert_close(*run_both(cholesky(a, uplo), [a], cpu=cpu))
+
+
+@pytest.mark.parametrize("dims", [(19, 9), (3, 70)])
+def test_a_bad_matrix_spoils_only_its_own_cholesky_factor(dims):
+    a = definite(np.float32, *dims)
+    a[0, 5, 5], a[1, 0, 3] = -1, np.nan  # the second is in the triangle that is not read
+    found, wanted = run_both(cholesky(a, "L"), [a])
+    assert list(found[1][:2]) == [6, 0]
+    assert_close([found[0][1:], found[1]], [wanted[0][1:], wanted[1]])
+
+
+@machines
+@pytest.mark.parametrize(("batch", "order", "count"), [((), 11, 1), ((21,), 9, 6), ((2,), 70, 53)])
+def test_triangular_solves(batch, order, count, dtype, cpu):
+    for side, uplo, trans_x, diag in itertools.product("LR", "LU", "NT", "NU"):
+        kept = np.tri(order, k=-(diag == "U"), dtype=bool)
+        a = np.where(kept if uplo == "L" else kept.T, definite(dtype, *batch, order), np.nan)
+        b = random(dtype, *batch, *((order, count) if side == "L" else (count, order)))
+        text = program("trsm", [a, b], [(dtype, b.shape)], side=side, uplo=uplo, trans_x=trans_x, diag=diag)
+        assert_close(*run_both(text, [a, b], cpu=cpu))
+
+
+@pytest.mark.parametrize("dims", [(300, 300), (270, 410), (410, 270), (2, 260, 260), (300,)])
+def test_large_factorisations_give_the_same_bits_on_any_threads(dims):
+    a = definite(np.float64, *dims) if len(dims) == 1 else random(np.float64, *dims)
+    text = cholesky(a, "L") if len(dims) == 1 else lu(a)
+    found, wanted = run_both(text, [a], threads=3)
+    assert_close(found, wanted)
+    for x, y in zip(found, tw.compile(text, threads=1)(a), strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
+@pytest.mark.parametrize("dims", [(40, 9, 9), (70, 70)])
+def test_kernels_compile_for_arm(dims):
+    assert "fml" in compiler.emit(lu(random(np.float32, *dims)), "asm", cpu="neoverse-n1")
