@@ -65,7 +65,7 @@ def cholesky(a, uplo):
 
 
 @machines
-@pytest.mark.parametrize("dims", [(7, 7), (37, 13, 13), (3, 11, 9, 14), (19, 14, 7), (50, 21), (21, 50), (2, 150, 150)])
+@pytest.mark.parametrize("dims", [(7, 7), (37, 16, 16), (3, 11, 9, 14), (19, 14, 7), (50, 21), (21, 50), (2, 150, 150)])
 def test_lu(dims, dtype, cpu):
     a = random(dtype, *dims)
     assert_close(*run_both(lu(a), [a], cpu=cpu))
@@ -82,7 +82,7 @@ def test_lu_reports_singular_matrices_and_takes_the_first_of_equal_pivots(dims):
 
 @machines
 @pytest.mark.parametrize("uplo", "LU")
-@pytest.mark.parametrize("dims", [(7,), (37, 13), (27,), (2, 150)])
+@pytest.mark.parametrize("dims", [(7,), (37, 13), (17, 32), (27,), (2, 150)])
 def test_cholesky_leaves_the_other_triangle(dims, uplo, dtype, cpu):
     a = definite(dtype, *dims)
     assert_close(*run_both(cholesky(a, uplo), [a], cpu=cpu))
@@ -118,6 +118,87 @@ def test_large_factorisations_give_the_same_bits_on_any_threads(dims):
         np.testing.assert_array_equal(x, y)
 
 
+def qr(a):
+    return program("geqrf", [a], [(a.dtype.type, a.shape), (a.dtype.type, (*a.shape[:-2], min(a.shape[-2:])))])
+
+
+@machines
+@pytest.mark.parametrize("dims", [(1, 1), (3, 2), (37, 5, 5), (19, 4, 16), (17, 31, 26), (101, 43), (2, 30, 50)])
+def test_qr_and_its_q(dims, dtype, cpu):
+    a = random(dtype, *dims)
+    found, (reflectors, taus) = run_both(qr(a), [a], cpu=cpu)
+    assert_close(found, (reflectors, taus))
+    square = np.zeros((*dims[:-1], dims[-2]), dtype)  # more columns than reflectors, if it is tall
+    square[..., : taus.shape[-1]] = reflectors[..., : taus.shape[-1]]
+    assert_close(*run_both(program("orgqr", [square, taus], [(dtype, square.shape)]), [square, taus], cpu=cpu))
+
+
+@pytest.mark.parametrize("dims", [(19, 6, 5), (5, 70, 5)])
+def test_qr_of_huge_tiny_and_triangular_matrices(dims):
+    scales = np.resize(np.float32([1e36, 1e-36, 1]), dims[0])[:, None, None]
+    a = random(np.float32, *dims) * scales
+    a[2], a[3] = np.triu(a[2]), 0
+    found, wanted = run_both(qr(a), [a])
+    scales = np.where(np.tri(*dims[1:], k=-1, dtype=bool), np.float32(1), scales)  # reflectors have no scale
+    assert_close([found[0] / scales, found[1]], [wanted[0] / scales, wanted[1]])
+
+
+def eigh(a, uplo="L", mode="V"):
+    results = [(a.dtype.type, a.shape), (a.dtype.type, a.shape[:-1]), (np.int32, a.shape[:-2])]
+    return program("syevd", [a], results, uplo=uplo, mode=mode)
+
+
+def assert_diagonalises(a, uplo, **options):
+    """An eigenvector has no sign of its own, so each is checked by what it should do."""
+    (vectors, values, info), wanted = run_both(eigh(a, uplo), [a], **options)
+    lower = np.tril(a if uplo == "L" else a.mT)
+    size = np.maximum(abs(wanted[1]).max(-1, keepdims=True), np.finfo(a.dtype).tiny)
+    symmetric, values = (lower + np.tril(lower, -1).mT) / size[..., None], values / size
+    identity = np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape)
+    assert_close(
+        [values, info, symmetric @ vectors, vectors.mT @ vectors],
+        [wanted[1] / size, wanted[2], vectors * values[..., None, :], identity],
+    )
+
+
+@machines
+@pytest.mark.parametrize(("dims", "uplo"), [((1,), "L"), ((35, 2), "U"), ((3,), "L"), ((21, 9), "L"), ((2, 45), "U")])
+def test_symmetric_eigenproblems(dims, uplo, dtype, cpu):
+    assert_diagonalises(random(dtype, *dims, dims[-1]), uplo, cpu=cpu)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("order", [4, 21, 90])
+def test_awkward_eigenproblems(order, dtype):
+    a, limits = random(dtype, order, order), np.finfo(dtype)
+    grades = np.geomspace(1, limits.tiny**0.45, order)
+    beside = np.eye(order, k=-1)
+    close_pairs = np.diag(abs(np.arange(order) - order // 2)) + beside
+    graded = [a * np.outer(g, g) for g in (grades, grades[::-1], np.roll(grades, order // 2))]
+    scaled = [a * (limits.max / (8 * order)), a * (limits.tiny * 64)]
+    cases = [0 * a, np.eye(order), np.ones_like(a), a[:, :2] @ a[:, :2].T, beside, close_pairs, *graded, *scaled]
+    assert_diagonalises(np.array(cases, dtype), "L")
+
+
+def test_unused_eigenvectors_are_not_computed():
+    a = random(np.float32, 19, 8, 8)
+    text = eigh(a).replace("ROOT r", "r").removesuffix("}") + "ROOT values = f32[19,8] get-tuple-element(r), index=1 }"
+    exe = tw.compile(text)
+    assert f"mode = {ord('N')}" in str(exe.module)
+    np.testing.assert_array_equal(exe(a), tw.compile(eigh(a))(a)[1])
+
+
+def test_a_matrix_that_is_not_finite_spoils_only_its_own_eigenvalues():
+    a = random(np.float32, 19, 5, 5)
+    clean = tw.compile(eigh(a))(a)
+    a[0, 3, 1], a[1, 2, 2], a[2, 1, 3] = np.nan, np.inf, np.nan  # the last is in the triangle that is not read
+    vectors, values, info = tw.compile(eigh(a))(a)
+    assert np.isnan(values[:2]).all()
+    assert list(info[:3]) == [1, 1, 0]
+    assert_close([vectors[2:], values[2:]], [clean[0][2:], clean[1][2:]])
+
+
 @pytest.mark.parametrize("dims", [(40, 9, 9), (70, 70)])
 def test_kernels_compile_for_arm(dims):
-    assert "fml" in compiler.emit(lu(random(np.float32, *dims)), "asm", cpu="neoverse-n1")
+    for routine in (lu, qr, eigh):
+        assert "fml" in compiler.emit(routine(random(np.float32, *dims)), "asm", cpu="neoverse-n1")

@@ -1,5 +1,6 @@
 """Custom calls on the CPU."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from thunkwright.runtime.core import language
 from thunkwright.target import Target
 
 _NATIVE_PREFIX = "custom_call."  # followed by the name in hexadecimal, since it is the user's text
+_LARGE_BATCH = 64
+_ALWAYS_UNROLLED = 3  # the largest such order
 
 symbols.provide(
     _NATIVE_PREFIX, lambda symbol: registry.native_address(bytes.fromhex(symbol.removeprefix(_NATIVE_PREFIX)).decode())
@@ -39,12 +42,28 @@ def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
     plan = resolve(instr)
     if not isinstance(plan, LapackPlan) or plan.transposed:
         return None
-    results = tiny_linalg.unroll(b, plan, instr.operands)
+    results = None if _is_better_looped(plan) else tiny_linalg.unroll(b, plan, instr.operands)
     if results is None:
         if linalg.takes(plan):
-            return None
+            return _without_unused_eigenvectors(plan, instr)
         results = _transposed_call(b, plan, instr)
     return b.pack(results) if instr.shape.is_tuple else results[0]
+
+
+def _is_better_looped(plan: LapackPlan) -> bool:
+    """On a large batch our kernels are as fast as unrolled code, and compile much sooner."""
+    return math.prod(plan.batch) >= _LARGE_BATCH and linalg.takes(plan) and max(plan.dims(0)) > _ALWAYS_UNROLLED
+
+
+def _without_unused_eigenvectors(plan: LapackPlan, instr: Instr) -> Instr | None:
+    """JAX asks for them even in `eigvalsh`. Our eigenvalues have the same bits either way."""
+    if plan.kind != "syevd" or plan.letter("mode", "NV") == "N" or instr.parent is None or instr is instr.parent.root:
+        return None
+    if not all(isinstance(user.op, ops.GetTupleElement) and user.op.index > 0 for user in instr.users):
+        return None
+    config = f"{{mode = {ord('N')} : ui8, uplo = {plan.config['uplo']} : ui8}}"
+    instr.attributes = {**instr.attributes, "backend_config": config}
+    return instr
 
 
 def _transposed_call(b: Builder, plan: LapackPlan, instr: Instr) -> list[Instr]:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from thunkwright.backends.cpu.linalg.eigen import eigenproblem
 from thunkwright.backends.cpu.linalg.factorisations import factorisation
 from thunkwright.backends.cpu.linalg.matrices import Form
 from thunkwright.backends.cpu.linalg.methods import Method, to_kernels
+from thunkwright.backends.cpu.linalg.qr import qr
 from thunkwright.backends.cpu.linalg.solves import triangular_solve
 from thunkwright.codegen.kernel import Implementation
 from thunkwright.custom_calls import LapackPlan
@@ -15,6 +17,7 @@ from thunkwright.target import Target
 __all__ = ["implement", "takes"]
 
 _MOST_BYTES_ACROSS = 384 << 10  # of a group's scratch, which should stay in a core's own cache
+_LONGEST_SIDE = 1 << 14  # so that each lane of a sum down a column has few terms
 
 
 class _Routine(NamedTuple):
@@ -26,6 +29,9 @@ _ROUTINES = {
     "getrf": _Routine(factorisation, 2048**2),
     "potrf": _Routine(factorisation, 2048**2),
     "trsm": _Routine(triangular_solve, 4096**2),
+    "geqrf": _Routine(qr, 768**2),
+    "orgqr": _Routine(qr, 768**2),
+    "syevd": _Routine(eigenproblem, 200**2),
 }
 
 
@@ -33,7 +39,11 @@ def takes(plan: LapackPlan) -> bool:
     if plan.kind not in _ROUTINES or plan.dtype.is_complex:
         return False
     is_empty = not math.prod(plan.batch) or not all(buffer.size for buffer in plan.buffers)
-    return not is_empty and math.prod(plan.dims(0)) <= _ROUTINES[plan.kind].most_entries
+    return (
+        not is_empty
+        and max(plan.dims(0)) <= _LONGEST_SIDE
+        and math.prod(plan.dims(0)) <= _ROUTINES[plan.kind].most_entries
+    )
 
 
 def implement(plan: LapackPlan, target: Target) -> Implementation:

@@ -6,20 +6,21 @@ once a block is factored, threads can share the panels to its right.
 
 import functools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from thunkwright.backends.cpu.algorithms.support import ceil_div, invoke, smaller
 from thunkwright.backends.cpu.linalg.matrices import MATRIX, Form, Index, Matrix
 from thunkwright.backends.cpu.linalg.methods import Method, Step
+from thunkwright.backends.cpu.linalg.pivots import first_largest, swap_rows
 from thunkwright.backends.cpu.linalg.sweeps import Sweep
 from thunkwright.backends.cpu.linalg.tiles import Group, Scratch, copy
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.maths.floats import sqrt
 from thunkwright.codegen.memory import Pointer
-from thunkwright.codegen.values import ADDRESS, Value, any_lane, multiply_add, select
+from thunkwright.codegen.values import ADDRESS, Value, multiply_add, select
 from thunkwright.custom_calls import LapackPlan
-from thunkwright.ir.dtypes import PRED, S32, S64
+from thunkwright.ir.dtypes import S32, S64
 from thunkwright.target import Target
 
 _FEWEST_PANELS = 3  # for a wide sweep to be worth compiling
@@ -60,7 +61,6 @@ class _Factorisation(ABC):
         def build(fn: Function) -> None:
             a = Matrix.from_parameters(wide.form, fn.parameters[:3])
             numbers, rows, columns, first, stop = fn.parameters[3:]
-            a = a if wide.form.across else replace(a, column_step=1)
             cls(wide, a, _numbers(wide.form, Pointer(numbers, S32)), rows, columns)._factor(first, stop)
 
         routine = Routine(f"linalg{cls.__name__}_{wide}", (*MATRIX, ADDRESS, S64, S64, S64, S64), build)
@@ -108,9 +108,10 @@ class _LU(_Factorisation):
         return self.rows
 
     def _eliminate(self, strip: Value, k: Value) -> None:
-        a, chosen = self.a, self._pivot_row(k)
+        a = self.a
+        chosen = first_largest(lambda i: abs(a[i, k]), k, self.rows)
         self.numbers[k + 1, 0] = chosen + 1
-        self._swap(k, chosen)
+        swap_rows([(a, self.columns)], k, chosen, self.rows)
         pivot, pivot_row = a[k, k], a.vector(k, strip)
         self._note_failure(pivot.eq(0), k)
         divisor = select(pivot.eq(0), 1, pivot)
@@ -120,32 +121,6 @@ class _LU(_Factorisation):
                 row = a.vector(i, strip)
                 result = a.by_side(strip, k, row, multiplier, multiply_add(-pivot_row, multiplier, row))
             a.at(i, strip).store(result)
-
-    def _pivot_row(self, k: Value) -> Value:
-        """That of the first of the largest entries."""
-        fn = k.fn
-        largest, chosen = fn.variable(abs(self.a[k, k])), fn.variable(k.to(S32).splat(self.a.form.problems))
-        with fn.loop(k + 1, self.rows) as i:
-            size, so_far = abs(self.a[i, k]), largest.get()
-            chosen.set(select(size > so_far, i.to(S32), chosen.get()))
-            largest.set(select(size > so_far, size, so_far))
-        return chosen.get()
-
-    def _swap(self, k: Value, chosen: Value) -> None:
-        fn, a = k.fn, self.a
-
-        def swap_with(i: Value, wanted: Value) -> None:
-            with fn.when(any_lane(wanted)), fn.loop(0, self.columns, a.form.columns) as j:
-                upper, lower = a.vector(k, j), a.vector(i, j)
-                a.at(k, j).store(select(wanted, lower, upper))
-                a.at(i, j).store(select(wanted, upper, lower))
-
-        with fn.when(any_lane(chosen.ne(k.to(S32)))):
-            if chosen.lanes == 1:
-                swap_with(chosen.to(S64), fn.constant(PRED, True))
-            else:
-                with fn.loop(k + 1, self.rows) as i:
-                    swap_with(i, chosen.eq(i.to(S32)))
 
 
 class _Cholesky(_Factorisation):

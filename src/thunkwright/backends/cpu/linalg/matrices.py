@@ -32,6 +32,13 @@ class Form:
     def columns(self) -> int:
         return 1 if self.across else self.lanes
 
+    def total(self, vector: Value) -> Value:
+        """The sum of its columns."""
+        while vector.lanes > self.problems:
+            half = vector.lanes // 2
+            vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
+        return vector
+
     def __str__(self) -> str:
         return f"{self.dtype}_{self.problems}x{self.columns}"
 
@@ -46,9 +53,10 @@ class Matrix:
     column_step: Index
 
     @staticmethod
-    def from_parameters(form: Form, parameters: list[Value]) -> Matrix:
+    def from_parameters(form: Form, parameters: list[Value], is_tile: bool = True) -> Matrix:
+        """The columns of a tile are adjacent, if a vector holds several."""
         start, row_step, column_step = parameters
-        return Matrix(form, Pointer(start, form.dtype), row_step, column_step)
+        return Matrix(form, Pointer(start, form.dtype), row_step, 1 if is_tile and form.columns > 1 else column_step)
 
     @property
     def arguments(self) -> tuple[Pointer, Index, Index]:

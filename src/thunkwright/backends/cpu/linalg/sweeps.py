@@ -48,8 +48,8 @@ class Sweep:
         invoke(x.start.fn, routine, *lower.arguments, *x.arguments, solved, start, stop, not unit_diagonal)
 
     def _build(self, fn: Function) -> None:
-        lower, x = (Matrix.from_parameters(self.form, fn.parameters[at : at + 3]) for at in (0, 3))
-        x = x if self.form.across else replace(x, column_step=1)
+        lower = Matrix.from_parameters(self.form, fn.parameters[:3], is_tile=False)
+        x = Matrix.from_parameters(self.form, fn.parameters[3:6])
         solved, start, end, divides = fn.parameters[6:]
         columns = range(0, self.columns, self.form.columns)
         position = fn.variable(start)

@@ -1,5 +1,6 @@
 """Working copies of operands and results, which are aligned and padded so that the algorithms need no masks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from thunkwright.backends.cpu.algorithms.support import ceil_div, each_vector, invoke, smaller
@@ -11,7 +12,7 @@ from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS, Value
 from thunkwright.ir.dtypes import S64, DType
 
-_ALIASING_BYTES = 512  # rows that are a multiple of this apart crowd into a few of the cache's sets
+_ALIASING_BYTES = 1024  # rows that are a multiple of this apart crowd into a few of the cache's sets
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Scratch:
 
     def tile(self, rows: int, columns: int, turned: bool = False, dtype: DType | None = None) -> "Tile":
         form, dtype = self.form, dtype or self.form.dtype
-        step = ceil_div(columns, form.columns) * form.lanes
-        if not form.across and step * dtype.size % _ALIASING_BYTES == 0:
+        stays_turned = form.across and turned  # since any steps will do
+        lines, length = (columns, rows) if stays_turned else (rows, columns)
+        step = ceil_div(length, form.columns) * form.lanes
+        if lines > 1 and step * dtype.size % _ALIASING_BYTES == 0:
             step += ALIGNMENT // dtype.size
-        steps = (form.lanes, rows * form.lanes) if form.across and turned else (step, form.problems)
+        steps = (form.problems, step) if stays_turned else (step, form.problems)
         tile = Tile(rows, columns, turned, dtype, self.size, steps)
-        self.size += ceil_div(rows * step * dtype.size, ALIGNMENT) * ALIGNMENT
+        self.size += ceil_div(lines * step * dtype.size, ALIGNMENT) * ALIGNMENT
         return tile
 
 
@@ -70,20 +73,26 @@ class Tile:
         return group.argument(number, self.rows, columns, self.dtype)
 
     def read(self, group: Group, number: int) -> Matrix:
-        copy(*self._sides(group, number), pads=True)
+        for inside, outside, rows, columns in self._pieces(group, number):
+            copy(inside, outside, rows, columns, pads=True)
         return self.matrix(group)
 
     def write(self, group: Group, number: int) -> None:
-        inside, outside, rows, columns = self._sides(group, number)
-        copy(outside, inside, rows, columns, pads=False)
+        for inside, outside, rows, columns in self._pieces(group, number):
+            copy(outside, inside, rows, columns, pads=False)
 
-    def _sides(self, group: Group, number: int) -> tuple[Matrix, Matrix, Index, Index]:
-        """The tile and the argument, and their size. Across problems, each problem is taken as one column."""
+    def _pieces(self, group: Group, number: int) -> Iterator[tuple[Matrix, Matrix, Index, Index]]:
+        """Parts of the tile and the argument, and their size. Across problems, each problem is taken as a column."""
         inside, outside, form = self.matrix(group), self.argument(group, number), group.form
         if not form.across:
-            return inside, outside, self.rows, self.columns
+            yield inside, outside, self.rows, self.columns
+            return
         size = self.rows * self.columns
-        return Matrix(form, inside.start, form.lanes, 1), Matrix(form, outside.start, 1, size), size, group.count
+        length, step = (self.rows, self.steps[1]) if self.turned else (self.columns, self.steps[0])
+        piece = size if step == length * form.lanes else length  # all at once, unless there are gaps
+        with group.frame.fn.loop(0, size // piece) as line:
+            vectors = Matrix(form, inside.start + line * step, form.lanes, 1)
+            yield vectors, Matrix(form, outside.start + line * length, 1, size), piece, group.count
 
 
 def copy(target: Matrix, source: Matrix, rows: Index, columns: Index, pads: bool) -> None:
