@@ -29,6 +29,10 @@ class Frame:
 
     def argument(self, number: int, dtype: DType) -> Pointer:
         """A buffer. A caller's own array is only aligned to its element size, and has no slack after it."""
+        return self.chosen_argument(self.fn.index(number), dtype)
+
+    def chosen_argument(self, number: Value, dtype: DType) -> Pointer:
+        """One that is chosen at run time, which a kernel that is inlined in another cannot do."""
         return Pointer(Pointer(self.arguments, ADDRESS, frozen_at=0)[number], dtype)
 
     def local(self, dtype: DType, count: int) -> Pointer:

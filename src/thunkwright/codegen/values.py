@@ -295,3 +295,16 @@ def concatenate(values: Sequence[Value]) -> Value:
         padded = [*values, values[-1]]
         values = [padded[i].shuffle(range(2 * values[0].lanes), padded[i + 1]) for i in range(0, len(values), 2)]
     return values[0] if values[0].lanes == total else values[0].shuffle(range(total))
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """For a power of two of rows: each square of as many lanes, transposed."""
+    vectors, width, step = list(rows), rows[0].lanes, 1
+    while step < len(vectors):
+        low = [lane - step + width if lane & step else lane for lane in range(width)]
+        high = [lane + width if lane & step else lane + step for lane in range(width)]
+        for j in (j for j in range(len(vectors)) if not j & step):
+            a, b = vectors[j], vectors[j + step]
+            vectors[j], vectors[j + step] = a.shuffle(low, b), a.shuffle(high, b)
+        step *= 2
+    return vectors

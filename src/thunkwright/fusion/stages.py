@@ -9,7 +9,7 @@ from thunkwright.fusion import costs, reasons
 from thunkwright.fusion.loops import definitions, idioms
 from thunkwright.fusion.loops.index import Affine, Guarded, Index, Remainder, Var
 from thunkwright.fusion.loops.nodes import Expr
-from thunkwright.fusion.loops.plan import StageKind
+from thunkwright.fusion.loops.plan import StageKind, is_unfused
 from thunkwright.fusion.loops.stage import loop_dims, main_instr
 from thunkwright.fusion.loops.views import stays_strided
 from thunkwright.ir import Computation, Instr, ops
@@ -83,6 +83,8 @@ def is_fusible(instr: Instr) -> bool:
         return instr.shape.size == 1
     if isinstance(op, ops.Copy):
         return instr.shape.is_array
+    if isinstance(op, ops.Concatenate):
+        return not is_unfused(instr)
     return isinstance(op, ops.Elementwise | ops.Scatter) or type(op) in definitions.RULES
 
 

@@ -186,3 +186,9 @@ def test_both_sides_of_a_choice_clamp_the_same_index(check):
         return lax.dynamic_slice_in_dim(both, side, 1, allow_negative_indices=False)
 
     check(choose, whole_numbers(4, 8), np.int32(1), np.int32(5), tolerance=1e-6)
+
+
+def test_a_gather_within_rows_fetches_the_next_row_without_reading_past_the_last(check):
+    x, picks = whole_numbers(1500, 1001), np.random.default_rng(0).integers(-1001, 1001, 333, np.int32)
+    check(lambda x, k: x[:, k], x, picks)
+    assert "prefetch" in compiler.emit(as_hlo(lambda x, k: x[:, k], x, picks), "llvm")

@@ -1,7 +1,7 @@
 """Every pass of the `cpu` backend, in order."""
 
 from thunkwright.backends.cpu import custom_calls
-from thunkwright.backends.cpu.algorithms import prepare_algorithms
+from thunkwright.backends.cpu.algorithms import prepare_algorithms, prepare_concatenations
 from thunkwright.backends.cpu.matmul.one_hot import index_by_labels
 from thunkwright.backends.cpu.matmul.operands import is_matmul
 from thunkwright.backends.cpu.matmul.phases import split_dilated_inputs
@@ -31,6 +31,7 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         widen_scatters,  # after the rewrite of select-and-scatter, and before that of the sorts that it may add
         prepare_algorithms,
         split_dilated_inputs,
+        prepare_concatenations,
         *overlap.fenced(library_rewriter),  # before dots take the forms that our kernels want
         *to_kernels(target, overlap),
         *overlap.hide_latency,  # it reorders the schedule

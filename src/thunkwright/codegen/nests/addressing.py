@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
-from thunkwright.codegen.values import Value, concatenate, intrinsic
+from thunkwright.codegen.values import Value, concatenate, intrinsic, transposed
 from thunkwright.fusion.loops.index import ZERO, Affine, Atom, Guarded, Quotient, Remainder, Var
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import S32, S64, DType
@@ -150,16 +150,7 @@ class Addressing:
         start, width = self.address(base, first), lanes.width
         rows = [(start + stride * min(lane, lanes.var.high)).load(run) for lane in range(width)]
         # Vector j holds rows j, j + run, ... side by side, so each stretch of `run` lanes is a square of its own.
-        vectors = [concatenate(rows[j::run]) for j in range(run)]
-        step = 1
-        while step < run:
-            low = [lane - step + width if lane & step else lane for lane in range(width)]
-            high = [lane + width if lane & step else lane + step for lane in range(width)]
-            for j in (j for j in range(run) if not j & step):
-                a, b = vectors[j], vectors[j + step]
-                vectors[j], vectors[j + step] = a.shuffle(low, b), a.shuffle(high, b)
-            step *= 2
-        return vectors
+        return transposed([concatenate(rows[j::run]) for j in range(run)])
 
     def _load(self, base: Pointer, size: int, offset: Affine, lanes: Lanes) -> Value:
         width, mask, bare, guards = lanes.width, lanes.mask, offset, []

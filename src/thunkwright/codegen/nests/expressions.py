@@ -60,7 +60,7 @@ class ExpressionEmitter:
         self._known: dict[Hashable, Sequence[Value]] = {}
         self.sources: dict[KernelBuffer, Pointer] = {}  # for loads, which may be hoisted if nothing writes there
         self.fold_levels: dict[Fold, list[Level]] = {}
-        self.prefetch_distances: dict[Load, int] = {}
+        self.prefetches: dict[Load, list[Affine]] = {}  # offsets to fetch beside a load
         self._user_counts = Counter[Expr]()
 
     def prepare(self, nodes: list[Expr], written: list[KernelBuffer]) -> None:
@@ -156,8 +156,8 @@ class ExpressionEmitter:
             return [[elements.apply(node.op, [self.value(x, p) for x in node.inputs], node.dtype)] for p in points]
         if type(node) is Load:
             offsets = [self.resolve(node.offset, point) for point in points]
-            if node in self.prefetch_distances:
-                self.addressing.prefetch_all(self.sources[node.buffer] + self.prefetch_distances[node], offsets)
+            ahead = [self.resolve(offset, point) for offset in self.prefetches.get(node, ()) for point in points]
+            self.addressing.prefetch_all(self.sources[node.buffer], ahead)
             return [[x] for x in self.addressing.load_all(self.sources[node.buffer], node.buffer.size, offsets)]
         if type(node) is Const:
             return [[self.fn.element(node.value)]]

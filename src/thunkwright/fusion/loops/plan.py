@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from thunkwright.ir import Instr, ops
 
+UNFUSED = '{"fused":false}'
 StageKind = Literal["map", "reduce", "matmul", "prefix", "update", "scatter"]
 
 
@@ -42,6 +43,11 @@ def _decode(text: str) -> FusionPlan:
 def has_plan(instr: Instr) -> bool:
     """Whether it is a fusion of ours. A library's is as opaque as a custom call."""
     return isinstance(instr.op, ops.Fusion) and instr.op.kind != "kCustom"
+
+
+def is_unfused(instr: Instr) -> bool:
+    """Whether a back end has kept an op that could be fused for a kernel of its own."""
+    return instr.attributes.get("backend_config") == UNFUSED
 
 
 def plan_of(fusion: Instr) -> FusionPlan:

@@ -54,6 +54,12 @@ def monoid_of(instr: Instr) -> ops.Op:
     return combine
 
 
+def _are_short(parts: list["StageLowering"]) -> bool:
+    """Whether they have little code in all, as when each computes one piece of a concatenation and no more."""
+    sizes = (len(in_order(part._nest().roots)) for part in parts)
+    return all(total < _MOST_NODES for total in itertools.accumulate(sizes))
+
+
 @dataclass
 class StageLowering:
     plan: StagePlan
@@ -62,7 +68,7 @@ class StageLowering:
     arrays: dict[Instr, Array]
     spans: list[Span]
     reduced: list[Span]
-    most_parts: int = 12
+    most_parts: int = 16
 
     def __post_init__(self) -> None:
         self.main = main_instr(self.roots[0])
@@ -81,7 +87,7 @@ class StageLowering:
         nodes = in_order(nest.roots)
         inner = self._divisors(nest, nodes)
         if self.plan.kind == "map" and (parts := self._parts(nodes) or self._whole_and_rest(inner)):
-            return [stage for part in parts for stage in part.stages()]
+            return self._woven(parts) or [stage for part in parts for stage in part.stages()]
         if inner:
             self._restart(inner)
             nest = self._nest()
@@ -120,11 +126,29 @@ class StageLowering:
                 if var and (step := index.terms.get(var)) and len(index.terms) == 1:
                     edges.update(-((index.constant + (step < 0) - bound) // step) for bound in (0, limit))
             cuts = sorted(edge for edge in edges if 0 <= edge <= size)
-            if 2 < len(cuts) <= self.most_parts + 1 and len(nodes) * len(cuts) < _MOST_NODES:
-                return self._cut(d, cuts)
+            if 2 < len(cuts) <= self.most_parts + 1:
+                parts = self._cut(d, cuts)
+                if len(nodes) * len(cuts) < _MOST_NODES or _are_short(parts):
+                    return parts
             if (inside := inside * size) >= _LONG_ROW:
                 break
         return []
+
+    def _woven(self, parts: list["StageLowering"]) -> list[BlockStage]:
+        """Parts that are the columns of a stack, as one nest: it shares their work, and stores whole rows."""
+        *rows, (origin, columns) = self.spans
+        if any(part.spans[:-1] != rows or part.spans[-1][1] > 1 for part in parts):
+            return []
+        loops, row = loops_over(rows, "i")
+        stores = tuple(
+            target.store(index, self.reader.read(x, index))
+            for index in ((*row, origin + column) for column in range(columns))
+            for x, target in zip(self.roots, self.targets, strict=True)
+        )
+        nest = Nest(tuple(loops), stores)
+        nodes = in_order(nest.roots)
+        is_plain = not any(isinstance(x, Where) for x in nodes) and all(i.is_linear for x in nodes for i in x.indices)
+        return [nest] if is_plain and math.prod(var.extent for var in loops) >= _LONG_ROW else []
 
     def _whole_and_rest(self, inner: dict[int, int]) -> list["StageLowering"]:
         for d, step in inner.items():

@@ -1,7 +1,8 @@
-"""Ops that need an algorithm of their own: sort, top-k and FFT."""
+"""Ops that need an algorithm of their own: sort, top-k, FFT and a concatenation of many pieces."""
 
 from collections.abc import Callable
 
+from thunkwright.backends.cpu.algorithms.concatenate import implement_concatenate, prepare_concatenations
 from thunkwright.backends.cpu.algorithms.fft import implement_fft
 from thunkwright.backends.cpu.algorithms.prepare import prepare_algorithms
 from thunkwright.backends.cpu.algorithms.sort import implement_sort
@@ -10,13 +11,14 @@ from thunkwright.codegen.kernel import Implementation
 from thunkwright.ir import Instr, ops
 from thunkwright.target import Target
 
-__all__ = ["HANDLES", "implement", "prepare_algorithms"]
+__all__ = ["HANDLES", "implement", "prepare_algorithms", "prepare_concatenations"]
 
 
 _IMPLEMENTATIONS: dict[type[ops.Op], Callable[[Instr, Target], Implementation]] = {
     ops.Sort: implement_sort,
     ops.TopK: implement_top_k,
     ops.Fft: implement_fft,
+    ops.Concatenate: implement_concatenate,
 }
 HANDLES = tuple(_IMPLEMENTATIONS)
 

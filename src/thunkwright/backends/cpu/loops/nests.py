@@ -23,14 +23,15 @@ class NestEmitter(ExpressionEmitter):
     def nest(self, nest: Nest, repeats: int) -> None:
         schedule = Schedule(nest, self.fn.target, repeats)
         self.prepare(schedule.nodes, [store.buffer for store in nest.stores])
-        self.fold_levels, self.prefetch_distances = schedule.folds, schedule.prefetch_distances()
+        self.fold_levels, self.prefetches = schedule.folds, schedule.prefetches()
         ordered = [level for level in schedule.loops if level.var in nest.ordered]
 
         def store(points: list[Point]) -> None:
             self.evaluate(nest.roots, points)
-            for one in nest.stores:
-                values = {self.resolve(one.offset, point): self.value(one.value, point) for point in points}
-                self.addressing.store_all(self.pointers(one.buffer), values)
+            for buffer in dict.fromkeys(one.buffer for one in nest.stores):
+                stores = [one for one in nest.stores if one.buffer is buffer]
+                values = {self.resolve(one.offset, p): self.value(one.value, p) for one in stores for p in points}
+                self.addressing.store_all(self.pointers(buffer), values)
 
         def guarded(points: list[Point]) -> None:
             guard: AbstractContextManager[None] = nullcontext()

@@ -6,7 +6,7 @@ from collections import Counter
 
 from thunkwright.codegen.nests.addressing import SHUFFLED_STRIDE
 from thunkwright.codegen.nests.levels import Level, merged_levels, weight
-from thunkwright.fusion.loops.index import Affine, Var
+from thunkwright.fusion.loops.index import Affine, Lookup, Var
 from thunkwright.fusion.loops.nodes import Fold, Load, Nest, Where, in_order
 from thunkwright.ir import Computation, dtypes
 from thunkwright.target import Target
@@ -19,6 +19,7 @@ _POINTS_IN_REGISTERS, _STEPS_IN_REGISTERS = 64, 8  # the most for which a nest's
 _SHORT_LOOP = 4  # turns
 _HIDES_A_MASK = 20  # instructions in a body, beside which computing a mask in every turn costs little
 _HIDES_A_REMAINDER = 16  # steps
+_LINE_BYTES = 64
 _LONG_RUN = 4096  # vector steps, from which more code for more overlap pays
 
 
@@ -28,6 +29,7 @@ class Schedule:
         self.nodes = in_order(nest.roots)
         loads = [node for node in self.nodes if isinstance(node, Load)]
         self._accesses = [(load.offset, False) for load in loads] + [(store.offset, True) for store in nest.stores]
+        self._stored = {store.offset for store in nest.stores}
         indices = [i for node in self.nodes for i in node.indices] + [store.offset for store in nest.stores]
         self.loops = merged_levels(nest.loops, indices, nest.ordered)
         self.folds = {node: merged_levels(node.loops, indices) for node in self.nodes if isinstance(node, Fold)}
@@ -50,17 +52,31 @@ class Schedule:
             self._vectorise(self.vector)
         self._unroll(self._points * repeats)
 
-    def prefetch_distances(self) -> dict[Load, int]:
-        """The loads that should fetch what the vector loop needs two turns on, and how many elements away that is.
-
-        A reduction down the columns of a large array reads a short piece of many rows, which no hardware foresees.
-        """
+    def prefetches(self) -> dict[Load, list[Affine]]:
+        """What to fetch beside the loads from large arrays whose order no hardware foresees."""
         vector = self.vector
         if vector is None or vector not in self.loops or vector.is_unrolled:
             return {}
+        large = [x for x in self.nodes if isinstance(x, Load) and x.buffer.bytes > self._target.cache_bytes]
+        found = {load: self._next_row(load, vector) for load in large}
+        # A reduction down columns reads a short piece of many rows. It fetches what it needs two turns on.
         folded = in_order(value for fold, levels in self.folds.items() if _size(levels) > 8 for value in fold.values)
-        large = (x for x in folded if isinstance(x, Load) and x.buffer.bytes > self._target.cache_bytes)
-        return {load: 2 * vector.unroll * vector.width for load in large if load.offset.stride(vector.var) == 1}
+        for load in set(large).intersection(folded):
+            if load.offset.stride(vector.var) == 1:
+                found[load] = [load.offset + 2 * vector.unroll * vector.width]
+        return found
+
+    def _next_row(self, load: Load, vector: Level) -> list[Affine]:
+        """For a gather that picks from all over one row after another: this vector's share of the next row."""
+        picks = [atom for atom in load.offset.terms if vector.var in atom.variables]
+        if len(self.loops) < 2 or len(picks) != 1 or type(picks[0]) is not Lookup:
+            return []
+        pick = picks[0].index * load.offset.terms[picks[0]]
+        row, per_line = load.offset - pick, max(1, _LINE_BYTES // load.dtype.size)
+        step, share = row.stride(self.loops[-2].var), -(-pick.high // vector.extent)
+        if not step or 2 * share > per_line:  # most of the lines would go unread
+            return []
+        return [row + step + vector.var.index * share + at for at in range(0, share * vector.width, per_line)]
 
     def _lane_count(self) -> int:
         """A vector's worth of the element size that most of the work has."""
@@ -107,7 +123,8 @@ class Schedule:
         if stride is None:
             return 2.5 * width
         if is_store:
-            return 2 if self._woven(offset, stride) else 2 * width
+            is_filled = stride > 1 and all({offset + k, offset + (k - stride)} & self._stored for k in range(1, stride))
+            return 2 if is_filled or self._woven(offset, stride) else 2 * width
         if abs(stride) <= SHUFFLED_STRIDE:
             return abs(stride)
         across = self._across(offset)

@@ -29,6 +29,10 @@ class _DeviceStage(StageLowering):
         store = self.targets[0].store(self.index, self.reader.read(x, self.index))
         return [Prefix(tuple(loops), store, monoid_of(self.main), self.reader.read(initial, ()))]
 
+    def _woven(self, parts: list[StageLowering]) -> list[BlockStage]:
+        """Threads have no vectors to weave."""
+        return []
+
     def _scatter_stages(self) -> list[BlockStage]:
         """Only the loops along which updates may meet are ordered, and those over the indices come first."""
         nest, op = self._scatter(), self.main.op
