@@ -5,19 +5,26 @@ import random
 from collections.abc import Iterator
 from unittest import mock
 
+from thunkwright.backends.cpu.algorithms import concatenate
 from thunkwright.backends.cpu.loops import schedule
-from thunkwright.backends.cpu.matmul import convolutions, operands, tiles
+from thunkwright.backends.cpu.matmul import operands, phases, tiles
 from thunkwright.backends.gpu import fusion
 from thunkwright.backends.gpu.kernels import products, rows, scatters, sorts, teams, top_k, transposes
 from thunkwright.backends.gpu.rewrites import scatters as ordering
 from thunkwright.backends.gpu.rewrites import sorts as sorting
 from thunkwright.backends.gpu.rewrites import splits
 from thunkwright.fusion import groups, stages
-from thunkwright.fusion.loops import lower, sums
+from thunkwright.fusion.loops import lower, scatter_runs, stage, sums
 from thunkwright.fusion.prepare import scatters as scatter_lists
 from thunkwright.fusion.tiling import Tiling, Workload
 
 _Change = tuple[object, str, object]
+_SHORT_LISTS: list[_Change] = [  # of a concatenation's pieces, a stack's rows and a scatter's updates
+    *((concatenate, name, 2) for name in ("_MOST_FUSED", "_MOST_FUSED_SMALL", "_SMALL_PIECES_PER_FUSION")),
+    (stage, "_FEWEST_WOVEN_ROWS", 1),
+    (scatter_runs, "_FEWEST_UPDATES", 2),
+    (scatter_runs, "_RUN", 4),
+]
 _SHORT_RUNS: list[_Change] = [
     (sums, "RUN", 4),  # the most steps that a matmul takes at once
     (sums, "MOST_RUNS", 2),
@@ -44,11 +51,12 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
         *draw.choice([[], _SHORT_RUNS]),
         (schedule, "_WORTH_UNROLLING", draw.choice([0, 0, 1 << 60])),
         (schedule, "_LONG_RUN", draw.choice([0, 1 << 60])),
+        *draw.choice([[], _SHORT_LISTS]),
         (operands, "_FEWEST_PRODUCTS", 0),
         (operands, "_FEW_ROWS", draw.choice([0, 1 << 60])),
         (tiles, "_SCATTERED_ROWS", draw.choice([3, 256])),
         (tiles, "_ROWS_WORTH_GATHERING", 0),
-        (convolutions, "_PRODUCTS_WORTH_SPLITTING", 0),
+        (phases, "_PRODUCTS_WORTH_SPLITTING", 0),
     ]
     with _patched(changes):
         yield

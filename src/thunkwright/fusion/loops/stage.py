@@ -29,6 +29,7 @@ from thunkwright.fusion.loops.reader import Array, ArrayReader, Span, local_arra
 from thunkwright.ir import Instr, ops
 
 _LONG_ROW = 32  # elements, beside which one test per row costs nothing
+_FEWEST_WOVEN_ROWS = 32
 _MOST_NODES = 800  # in all copies of a stage's body
 
 
@@ -148,7 +149,7 @@ class StageLowering:
         nest = Nest(tuple(loops), stores)
         nodes = in_order(nest.roots)
         is_plain = not any(isinstance(x, Where) for x in nodes) and all(i.is_linear for x in nodes for i in x.indices)
-        return [nest] if is_plain and math.prod(var.extent for var in loops) >= _LONG_ROW else []
+        return [nest] if is_plain and math.prod(var.extent for var in loops) >= _FEWEST_WOVEN_ROWS else []
 
     def _whole_and_rest(self, inner: dict[int, int]) -> list["StageLowering"]:
         for d, step in inner.items():
