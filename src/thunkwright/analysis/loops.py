@@ -41,7 +41,9 @@ def trip_count(instr: Instr) -> int | None:
     start, limit = _integer(_element(instr.operands[0], index)), _integer(bound)
     if start is None or limit is None:
         return None
-    return count_steps(start, _step(_element(loop.body.root, index), index), direction, limit, counter.shape.dtype)
+    return count_steps(
+        start, counter_step(_element(loop.body.root, index), index), direction, limit, counter.shape.dtype
+    )
 
 
 def state_index(instr: Instr) -> int | None:
@@ -84,7 +86,8 @@ def _integer(instr: Instr | None) -> int | None:
     return int(instr.op.literal.array) if instr and isinstance(instr.op, ops.Constant) else None
 
 
-def _step(following: Instr | None, index: int) -> int | None:
+def counter_step(following: Instr | None, index: int) -> int | None:
+    """The constant that `following` adds to element `index` of the state, if that is what it does."""
     match following:
         case Instr(ops.Add(), [x, step]) if state_index(x) == index:
             return _integer(step)

@@ -43,6 +43,13 @@ class Node(Generic[T]):
                     pending.append(node)
         return None
 
+    def wait_for(self, other: "Node[T]") -> None:
+        """Add an edge from `other`, unless that depends on this node."""
+        if other is self or (other.rank > self.rank and (self in other.inputs or self.obstacle(other))):
+            return
+        self.inputs[other] = other.users[self] = None
+        other._raise_users()
+
     def merge(self, other: "Node[T]") -> None:
         """Take over the edges of `other`."""
         other._merged_into = self
@@ -56,6 +63,9 @@ class Node(Generic[T]):
                 node.inputs[self] = self.users[node] = None
         first, last = (self, other) if self.rank < other.rank else (other, self)
         self.rank = max([first.rank, *(node.rank + 1 for node in last.inputs if node is not first)])
+        self._raise_users()
+
+    def _raise_users(self) -> None:
         pending = [self]
         while pending:
             node = pending.pop()

@@ -19,6 +19,7 @@ from thunkwright.ir import Builder, Computation, Instr, Module, ops
 from thunkwright.passes import Context
 from thunkwright.target import Target
 
+_FEW_READS = 32  # a part in this many of an array
 _MOST_STAGES = 24
 
 
@@ -100,6 +101,7 @@ class _Grouping:
                 sources = [*stage.reads, *stage.updated] if stage else instr.operands + instr.control_predecessors
                 node = Node(stage, 4 * rank, (self._nodes[source] for source in sources))
                 self._nodes |= dict.fromkeys(stage.roots if stage else [instr], node)
+        self._read_before_updating()
         self._join_maps()
         self._stages = [stage for stage in found.stages if self._node(stage).content is stage]
         self._readers: dict[Instr, list[Stage]] = {}
@@ -115,6 +117,14 @@ class _Grouping:
 
     def _escapes(self, root: Instr, stages: list[Stage]) -> bool:
         return root in self._found.in_memory or any(reader not in stages for reader in self._readers.get(root, ()))
+
+    def _read_before_updating(self) -> None:
+        """A read of a small part must not join a kernel that comes after the update, or the whole is copied."""
+        for stage in self._found.stages:
+            for source, indices in stage.reads.items():
+                writer = self._found.overwriters.get(source)
+                if writer in self._nodes and _FEW_READS * sum(indices.values()) <= source.shape.size:
+                    self._nodes[writer].wait_for(self._node(stage))
 
     def _join_maps(self) -> None:
         """Maps over the same dimensions that read each other element by element become one loop."""

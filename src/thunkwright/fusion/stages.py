@@ -120,7 +120,7 @@ class StageFinder:
         self.in_memory = {computation.root}  # whatever is read by anything but a stage's loops
         order = computation.instructions
         self._kinds = {instr: self._kind(instr) for instr in order if is_fusible(instr)}
-        self._overwritten = {i.operands[0] for i, kind in self._kinds.items() if kind in ("update", "scatter")}
+        self.overwriters = {x: instr for instr in order for x in self._overwritten_by(instr)}
         self._recompute: dict[Instr, tuple[int, int]] = {}
         for instr in order:
             self._recompute[instr] = self._recompute_cost(instr)
@@ -144,6 +144,11 @@ class StageFinder:
         if idioms.cumulative_dimension(instr) is not None:
             return "prefix"
         return "reduce" if instr.shape.is_tuple or definitions.reduction_size(instr) > _UNROLLED_REDUCTION else None
+
+    def _overwritten_by(self, instr: Instr) -> list[Instr]:
+        if isinstance(instr.op, ops.Conditional):  # a branch may hand on what it is given, changed in place
+            return [x for x in instr.operands[1:] if x.shape.is_array and x.shape.compatible(instr.shape)]
+        return [instr.operands[0]] if self._kinds.get(instr) in ("update", "scatter") else []
 
     def _recompute_cost(self, instr: Instr) -> tuple[int, int]:
         """The cycles per vector and the bytes read, were a reader to compute this value for itself."""
@@ -191,7 +196,7 @@ class StageFinder:
         if not instr.operands:
             return None
         source = instr.operands[0]
-        if source in self._overwritten and 2 * size <= source.shape.size:
+        if source in self.overwriters and 2 * size <= source.shape.size:
             return reasons.READ_BEFORE_UPDATE  # read later, it would keep the whole array from being updated in place
         if size > 64 and _is_slow_to_read(instr):
             rereads = [count for (stage, _), count in uses.items() if stage.kind != "matmul"]

@@ -10,6 +10,7 @@ from thunkwright.passes.calls import clone_control_flow
 from thunkwright.passes.cleanup import identity, may_merge
 from thunkwright.passes.folding import SMALL, is_known
 from thunkwright.passes.loop_state import Loop, State, make_plain
+from thunkwright.passes.ranges import settle_counter_tests
 from thunkwright.passes.registry import register
 from thunkwright.passes.rewrite import Rules, is_replaceable
 from thunkwright.text.sources import inherit_line
@@ -69,6 +70,9 @@ def shrink_state(b: Builder, instr: Instr) -> Instr | None:
 
     final = old_state(b, b.unpack(loop.rebuild(b, [loop.initial[i] for i in kept], old_state, step)))
     return b.pack([loop.initial[i] if loop.is_invariant(i) else final[i] for i in indices])
+
+
+simplify_loops.rule(ops.While)(settle_counter_tests)
 
 
 @simplify_loops.rule(ops.GetTupleElement)

@@ -11,6 +11,7 @@ from thunkwright.passes.hoisting import hoist_invariants
 from thunkwright.passes.loops import record_trip_counts, simplify_loops, unroll_short_loop
 from thunkwright.passes.pipeline import Fixpoint, Pipeline
 from thunkwright.passes.registry import lookup
+from thunkwright.passes.updates import narrow_updates
 
 _ITERATION_LIMIT = 100  # a loop whose trip count comes from an earlier loop's result takes one more iteration
 
@@ -27,7 +28,7 @@ def optimisations(options: Options | None = None) -> list[PassLike]:
         inline_calls,
         merge_reducers,  # before cse, which tells reducers apart by identity
         *users,
-        Fixpoint(*local, loops, hoist_invariants, name="optimise", limit=_ITERATION_LIMIT),
+        Fixpoint(*local, loops, hoist_invariants, narrow_updates, name="optimise", limit=_ITERATION_LIMIT),
         privatise_control_flow,  # after unrolling, which repeats inner loops
         record_trip_counts,
     ]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from thunkwright.ir import Instr, Module, ops
 from thunkwright.options import Options
-from thunkwright.passes import Context, PassLike, Pipeline, Rules, inline_calls, register
+from thunkwright.passes.base import Context, PassLike
+from thunkwright.passes.calls import inline_calls
 from thunkwright.passes.expand import composite, linalg, random
 from thunkwright.passes.expand.asynchronous import expand_asynchronous_ops, expand_fusions
 from thunkwright.passes.expand.collectives import expand_collectives
@@ -21,6 +22,9 @@ from thunkwright.passes.expand.shards import expand_shard_maps
 from thunkwright.passes.expand.special import expand_special_functions
 from thunkwright.passes.expand.sums import expose_sums
 from thunkwright.passes.expand.vendor_calls import expand_library_calls
+from thunkwright.passes.pipeline import Pipeline
+from thunkwright.passes.registry import register
+from thunkwright.passes.rewrite import Rules
 
 __all__ = ["for_interpreter", "for_native"]
 

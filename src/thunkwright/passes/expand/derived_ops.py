@@ -2,8 +2,8 @@
 
 from thunkwright.ir import Builder, Instr, ops
 from thunkwright.ir.dtypes import F32, F64
-from thunkwright.passes import Rules
 from thunkwright.passes.expand.arrays import Array, arrays, concatenate, full, pack, repeat
+from thunkwright.passes.rewrite import Rules
 
 expand_derived_ops = Rules("expand_derived_ops")
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from thunkwright.ir import Builder, Computation, Instr, Shape, ops
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.ir.ops import Dims, Window
-from thunkwright.passes import Rules
 from thunkwright.passes.expand.arrays import (
     Array,
     arrays,
@@ -22,6 +21,7 @@ from thunkwright.passes.expand.arrays import (
     results_on_arrays,
     where,
 )
+from thunkwright.passes.rewrite import Rules
 
 expand_regions = Rules("expand_regions")
 

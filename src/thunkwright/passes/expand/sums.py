@@ -4,8 +4,8 @@ import dataclasses
 
 from thunkwright.ir import Builder, Instr, ops, reducer
 from thunkwright.ir.dtypes import F32
-from thunkwright.passes import Rules
 from thunkwright.passes.algebra.table import holds_every_value, one_or_tuple
+from thunkwright.passes.rewrite import Rules
 
 expose_sums = Rules("expose_sums")
 
