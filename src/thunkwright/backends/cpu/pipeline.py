@@ -8,6 +8,7 @@ from thunkwright.backends.cpu.matmul.phases import split_dilated_inputs
 from thunkwright.backends.cpu.matmul.prepare import PrepareMatmuls
 from thunkwright.backends.shared import tidy_tuples
 from thunkwright.fusion import Fuse
+from thunkwright.fusion.prepare.prefixes import rewrite_prefixes
 from thunkwright.fusion.prepare.reductions import rewrite_reductions
 from thunkwright.fusion.prepare.scatters import widen_scatters
 from thunkwright.options import Options
@@ -27,6 +28,7 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         *overlap.arrange_collectives,  # before anything that depends on the machine, so that all ranks agree
         custom_calls.prepare,
         index_by_labels,
+        rewrite_prefixes,
         rewrite_reductions,
         widen_scatters,  # after the rewrite of select-and-scatter, and before that of the sorts that it may add
         prepare_algorithms,

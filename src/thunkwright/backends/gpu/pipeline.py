@@ -9,6 +9,7 @@ from thunkwright.backends.gpu.rewrites.lapack import unroll_tiny_lapack
 from thunkwright.backends.gpu.vendor import Libraries
 from thunkwright.backends.shared import tidy_tuples
 from thunkwright.fusion import Fuse
+from thunkwright.fusion.prepare.prefixes import rewrite_prefixes
 from thunkwright.fusion.prepare.reductions import rewrite_reductions
 from thunkwright.fusion.prepare.scatters import widen_scatters
 from thunkwright.options import Options
@@ -33,6 +34,7 @@ def passes(
         *overlap.arrange_collectives,  # before anything that depends on the machine, so that all ranks agree
         *overlap.fenced(*libraries.rewrites()),  # before ops take the forms that our kernels want
         unroll_tiny_lapack,
+        rewrite_prefixes,
         rewrite_reductions,
         widen_scatters,  # after the rewrite of select-and-scatter, which makes scatters
         rewrites.order_scatters(options.deterministic),

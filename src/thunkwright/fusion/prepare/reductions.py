@@ -1,38 +1,17 @@
 """Rewrites reductions that have a better form for vector loops."""
 
-import dataclasses
 import math
 
 import numpy as np
 
 from thunkwright import interpreter
 from thunkwright.fusion.loops import idioms
-from thunkwright.ir import Builder, Computation, Instr, Shape, define, dtypes, ops, reducer
+from thunkwright.ir import Builder, Computation, Instr, Shape, define, dtypes, ops
 from thunkwright.ir.dtypes import PRED, S32, S64
 from thunkwright.passes import Rules
 from thunkwright.passes.expand.arrays import results_on_arrays
 
 rewrite_reductions = Rules("rewrite_reductions")
-
-
-@rewrite_reductions.rule(ops.ReduceWindow)
-def run_forwards(b: Builder, instr: Instr) -> Instr | None:
-    """A cumulative sum from the far end, or in a narrow type, becomes a plain one."""
-    op, (x, *others) = instr.op, instr.operands
-    assert isinstance(op, ops.ReduceWindow)
-    if len(others) != 1 or not idioms.monoid(op.to_apply):
-        return None
-    backwards = [w == ops.WindowDim(n, high=n - 1) and n > 1 for w, n in zip(op.window, x.shape.dims, strict=True)]
-    if sum(backwards) == 1 and sum(w != ops.WindowDim(1) for w in op.window) == 1:
-        flip, window = ops.Reverse((backwards.index(True),)), tuple(w._replace(low=w.high, high=0) for w in op.window)
-        return b.add(flip, b.add(dataclasses.replace(op, window=window), b.add(flip, x), *others))
-    wide, combine = idioms.accumulator_type(x.shape.dtype), idioms.monoid(op.to_apply)
-    if combine and wide is not x.shape.dtype and idioms.cumulative_dimension(instr) is not None:
-        running = b.add(
-            ops.ReduceWindow(reducer(combine, wide), op.window), *(b.convert(y, wide) for y in instr.operands)
-        )
-        return b.convert(running, x.shape.dtype)
-    return None
 
 
 @rewrite_reductions.rule(ops.SelectAndScatter)
