@@ -16,7 +16,7 @@ from thunkwright.cli import main
 from thunkwright.ir import ops
 from thunkwright.passes import Rules
 from thunkwright.thunks.tree import Launch
-from thunkwright.tools.reduce import reduce
+from thunkwright.tools.reduce import checks, reduce
 from thunkwright.tools.worker import Failure, Worker
 
 LOOP = """HloModule loop, entry_computation_layout={((f32[6], s32[]), pred[])->(f32[6], f32[6])}
@@ -176,6 +176,14 @@ def test_against_xla():
     assert "that of XLA" in result.failure
 
 
+def test_slower_than_xla(monkeypatch):
+    pytest.importorskip("jax")
+    monkeypatch.setattr(checks.Slowness, "_time", lambda _, case, announce: 1e6 if "minimum(" in case.text else 1e-12)
+    result = reduce(chain(12), "small.hlo", slower_than=0.9)
+    assert (opcodes(result.module), result.culprit) == (["minimum"], None)
+    assert "of XLA's speed" in result.failure
+
+
 def test_a_command_keeps_its_exit_status_even_on_what_nothing_here_can_run():
     text = chain(30).replace("minimum(v9, v1)", 'custom-call(v9, v1), custom_call_target="theirs"')
     command = "test -s {inputs} && if grep -q theirs {}; then exit 7; else ! grep -q sine {}; fi"
@@ -209,6 +217,7 @@ def test_an_interruption_keeps_the_best_so_far(interruption):
         ({}, "does not fail"),
         ({"command": "no-such-program {}"}, "(?s)even on a program that does nothing.*no-such-program"),
         ({"command": "true"}, "never given the module"),
+        ({"slower_than": 0.9, "against": "xla"}, "a check of its own"),
         ({"against": "xal"}, "did you mean xla"),
         ({"disable_passes": ["no_such_pass"]}, "no pass named"),
         ({"arguments": [np.zeros(3), np.zeros(3)]}, r"parameter 0 \(v0\) is f32\[8,4\]"),

@@ -12,10 +12,11 @@ from thunkwright.passes.pipeline import Fixpoint, Pipeline
 from thunkwright.passes.records import PassRecord, set_metric
 from thunkwright.passes.registry import configure, lookup, register, registered
 from thunkwright.passes.rewrite import Rules
+from thunkwright.passes.updates import narrow_updates
 
 __all__ = [
     "ComputationPass", "Context", "Fixpoint", "GroupPass", "ModuleGroup", "Pass", "PassLike", "PassRecord", "Pipeline",
     "Rules", "RunState", "configure", "cse", "dce", "fold_constants", "hoist_invariants", "inline_calls", "lookup",
-    "loops", "merge_reducers", "privatise_control_flow", "record_trip_counts", "register", "registered", "rewrite",
-    "set_metric", "simplify", "simplify_loops", "standard",
+    "loops", "merge_reducers", "narrow_updates", "privatise_control_flow", "record_trip_counts", "register",
+    "registered", "rewrite", "set_metric", "simplify", "simplify_loops", "standard",
 ]  # fmt: skip

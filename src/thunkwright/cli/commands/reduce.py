@@ -25,6 +25,9 @@ _MOST_LINES_SHOWN = 60
     metavar="'LINE {}'",
     help="A shell command that fails on FILE, as the check. {} stands for the module, and {inputs} for its arguments.",
 )
+@click.option(
+    "--slower-than", type=float, metavar="SHARE", help="Running at less than this share of XLA's speed fails."
+)
 @click.option("--tolerance", type=float, help="The relative error to allow. [default: as for run --check]")
 @click.option("--timeout", type=float, metavar="SECONDS", help="When a check counts as a hang. [default: 60 at most]")
 @input_flag

@@ -4,13 +4,13 @@ import dataclasses
 
 from thunkwright.ir import Builder, Instr, ops
 from thunkwright.passes.algebra.table import (
-    apply_elementwise,
     as_broadcast,
     holds_every_value,
     is_elementwise,
     one_or_tuple,
     simplify,
 )
+from thunkwright.passes.expand.arrays import results_on_arrays
 
 
 def _like(b: Builder, old: Instr, op: ops.Op, *operands: Instr) -> Instr:
@@ -28,7 +28,7 @@ def reduce_unit_dimensions(b: Builder, instr: Instr) -> Instr | None:
         dims = [size for d, size in enumerate(x.shape.dims) if d not in op.dimensions]
         initial = [b.broadcast(scalar, dims) for scalar in instr.operands[count:]]
         elements = [b.reshape(array, dims) for array in instr.operands[:count]]
-        return one_or_tuple(b, apply_elementwise(b, op.to_apply, initial + elements))
+        return one_or_tuple(b, results_on_arrays(b, op.to_apply, initial + elements))
     if count == 1 and isinstance(x.op, ops.Reshape) and (inner := as_broadcast(x)):
         source, placed = inner
         reduced = tuple(i for i, d in enumerate(placed) if d in op.dimensions)

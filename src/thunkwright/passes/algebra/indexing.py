@@ -4,13 +4,13 @@ import math
 
 from thunkwright.ir import Builder, Instr, dtypes, ops
 from thunkwright.passes.algebra.table import (
-    apply_elementwise,
     integer_range,
     is_elementwise,
     one_or_tuple,
     simplify,
     uniform,
 )
+from thunkwright.passes.expand.arrays import results_on_arrays
 
 
 @simplify.rule(ops.DynamicSlice, ops.Gather)
@@ -69,7 +69,7 @@ def scatter_one_window(b: Builder, instr: Instr) -> Instr | None:
         bound = b.constant(min(dims[d] - sizes[d], integer_range(indices.shape.dtype)[1]), unsigned)
         fits = b.add(ops.And(), fits, b.add(ops.Compare("LE"), b.convert(starts[d], unsigned), bound))
     before = [b.add(ops.DynamicSlice(sizes), x, *starts) for x in arrays]
-    after = apply_elementwise(b, op.to_apply, [*before, *(b.reshape(update, sizes) for update in updates)])
+    after = results_on_arrays(b, op.to_apply, [*before, *(b.reshape(update, sizes) for update in updates)])
     chosen = [b.add(ops.Select(), b.broadcast(fits, sizes), new, old) for new, old in zip(after, before, strict=True)]
     results = [b.add(ops.DynamicUpdateSlice(), x, new, *starts) for x, new in zip(arrays, chosen, strict=True)]
     return one_or_tuple(b, results)

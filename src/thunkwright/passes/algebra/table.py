@@ -93,26 +93,13 @@ def holds_every_value(wide: DType, narrow: DType) -> bool:
 
 
 def is_elementwise(computation: Computation) -> bool:
-    """Whether `apply_elementwise` can take this reducer."""
+    """Whether `results_on_arrays` can take this reducer."""
     kinds = (ops.Parameter, ops.Constant, ops.Elementwise)
     return all(
         (isinstance(instr.op, kinds) and not instr.shape.dims)
         or (isinstance(instr.op, ops.Tuple) and instr is computation.root)
         for instr in computation.instructions
     )
-
-
-def apply_elementwise(b: Builder, computation: Computation, arguments: Sequence[Instr]) -> list[Instr]:
-    """The results of a computation on scalars, applied to each element of equally shaped arrays."""
-    dims = arguments[0].shape.dims
-    values = dict(zip(computation.parameters, arguments, strict=True))
-    for instr in computation.instructions:
-        if isinstance(instr.op, ops.Constant):
-            values[instr] = b.broadcast(b.add(instr.op), dims)
-        elif isinstance(instr.op, ops.Elementwise):
-            values[instr] = b.add(instr.op, *(values[x] for x in instr.operands), shape=instr.shape.with_dims(dims))
-    root = computation.root
-    return [values[result] for result in (root.operands if root.shape.is_tuple else [root])]
 
 
 def one_or_tuple(b: Builder, results: Sequence[Instr]) -> Instr:

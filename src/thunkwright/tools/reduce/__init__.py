@@ -38,6 +38,7 @@ def reduce(
     *,
     against: str | None = None,
     command: str | None = None,
+    slower_than: float | None = None,
     tolerance: float | None = None,
     timeout: float | None = None,
     progress: Callable[[str], None] | None = None,
@@ -46,26 +47,34 @@ def reduce(
     """Shrink a program for as long as it fails in the same way. `options` are those of `compile`.
 
     It fails if its compile or run does, or if its results differ from those of `against`: a backend, by default the
-    interpreter, or "xla". With a `command` for the shell, it fails if that does. The best module so far is always at
-    `path`, and its arguments are in a .npz beside it.
+    interpreter, or "xla". With a `command` for the shell, it fails if that does. With `slower_than`, it fails if it
+    runs at less than that share of XLA's speed. The best module so far is always at `path`, and its arguments are in
+    a .npz beside it.
     """
     if command is not None and against is not None:
         raise OptionError("there is both a command and something to compare with", remedy="give one of them")
+    if slower_than is not None and (command is not None or against is not None or not 0 < slower_than < float("inf")):
+        raise OptionError("slower_than is a check of its own", remedy="give it a positive number, and no other check")
     if not (timeout is None or 0 < timeout < 1e6) or not (tolerance is None or 0 <= tolerance < float("inf")):
         raise OptionError("the timeout or the tolerance is out of range", remedy="give a positive number")
     chosen = Options.resolve(**options)
     module = Request(program, chosen).verified_module()
     case = Case(str(module), _checked_arguments(module, arguments), donate=chosen.donate)
-    check = (
-        checks.Comparison(chosen, against or "interpreter", tolerance) if command is None else checks.Command(command)
-    )
+    check: checks.Check
+    if command is not None:
+        check = checks.Command(command)
+    elif slower_than is not None:
+        check = checks.Slowness(chosen, slower_than)
+    else:
+        check = checks.Comparison(chosen, against or "interpreter", tolerance)
     run = CaseRun(check, chosen, Output(Path(path)), timeout, progress or (lambda line: None))
     with contextlib.closing(check), run.interpreter:
         case = run.shrink(case)
         if comparison := check if isinstance(check, checks.Comparison) else None:
             comparison.restart()
         is_steady = run.fails_alike(case)
-        culprit, explanation = blame(case, chosen, tolerance, run.timeout, comparison)
+        is_slow = run.failure.kind == "slow"
+        culprit, explanation = (None, "") if is_slow else blame(case, chosen, tolerance, run.timeout, comparison)
     failure = run.failure.detail + "\nIt did not fail like that when it was checked again." * (not is_steady)
     run.output.write(case, f"{failure}\n{explanation}")
     return Reduction(text.parse(case.text), case.arguments, failure, culprit, explanation)

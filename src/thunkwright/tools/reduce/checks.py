@@ -10,10 +10,13 @@ import shlex
 import signal
 import subprocess
 import tempfile
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from thunkwright import compiler, text
+from thunkwright.debugging.tables import duration
 from thunkwright.errors import Error, OptionError
 from thunkwright.options import Options, unknown
 from thunkwright.passes import Pipeline
@@ -27,6 +30,7 @@ from thunkwright.tools.worker import Announce, Failure, Worker
 REFERENCE = "reference"  # the stage of a failure that says nothing about the side under test
 _PLACEHOLDER = re.compile(r"\{(?:inputs)?\}")
 _LAST_LINES = 5
+_TIMING_SECONDS = 0.05
 
 
 def results_of(executable: Executable, arguments: list[Any]) -> list[Any]:
@@ -44,12 +48,32 @@ def compile_under_test(case: Case, options: Options, **changes: Any) -> Executab
     return compiler.compile(case.text, **vars(dataclasses.replace(options, donate=case.donate, dump_to="", **changes)))
 
 
-def _on_xla(case: Case, random_constants: bool, announce: Announce) -> list[Array]:
+def _compile_on_xla(case: Case, random_constants: bool) -> Any:
     from thunkwright.tools import xla  # it imports JAX, which only this process should
 
     module = text.parse(case.text)
     Pipeline("for_xla", [FillElidedConstants(random_constants)]).run(module)
-    return xla.Compiled(module, values.flatten(tuple(case.arguments))).results
+    return xla.Compiled(module, values.flatten(tuple(case.arguments)))
+
+
+def _on_xla(case: Case, random_constants: bool, announce: Announce) -> list[Array]:
+    results: list[Array] = _compile_on_xla(case, random_constants).results
+    return results
+
+
+def _time_on_xla(case: Case, random_constants: bool, announce: Announce) -> float:
+    return _least_seconds(_compile_on_xla(case, random_constants))
+
+
+def _least_seconds(call: Callable[[], Any]) -> float:
+    """The fastest call is the one that a busy machine disturbed least."""
+    first = timeit.timeit(call, number=1)
+    return min(timeit.repeat(call, number=1, repeat=max(2, min(int(_TIMING_SECONDS / first), 1000))))
+
+
+def _require_jax() -> None:
+    if not importlib.util.find_spec("jax"):
+        raise Error("comparing with XLA needs JAX", cause="dependency", remedy="pip install '.[jax]' in the checkout")
 
 
 class Comparison:
@@ -58,10 +82,8 @@ class Comparison:
     def __init__(self, options: Options, against: str, tolerance: float | None) -> None:
         if against not in (known := (*compiler.BACKENDS, "xla")):
             raise unknown("backend to compare with", against, known)
-        if against == "xla" and not importlib.util.find_spec("jax"):
-            raise Error(
-                "comparing with XLA needs JAX", cause="dependency", remedy="pip install '.[jax]' in the checkout"
-            )
+        if against == "xla":
+            _require_jax()
         self.options, self._against, self._tolerance = options, against, tolerance
         self.reference = {"xla": "XLA", "interpreter": "the interpreter"}.get(against, f"the {against} backend")
         self._xla, self._ours = Worker(_on_xla, fresh=True), Worker(self._compare)
@@ -102,6 +124,34 @@ class Comparison:
         self._ours.close()
 
 
+class Slowness:
+    """Fails where a compile with `options` runs at less than `share` of the speed of XLA:CPU."""
+
+    def __init__(self, options: Options, share: float) -> None:
+        _require_jax()
+        self._options, self._share = options, share
+        self._xla, self._ours = Worker(_time_on_xla, fresh=True), Worker(self._time)
+
+    def __call__(self, case: Case, timeout: float) -> Failure | None:
+        theirs = self._xla.run(case, self._options.random_constants, timeout=timeout)
+        if isinstance(theirs, Failure):
+            return theirs._replace(stage=REFERENCE)
+        if isinstance(ours := self._ours.run(case, timeout=timeout), Failure):
+            return ours
+        detail = f"it runs at {theirs / ours:.2f} of XLA's speed: {duration(ours)} against {duration(theirs)}"
+        return Failure("run", "slow", detail) if theirs < self._share * ours else None
+
+    def _time(self, case: Case, announce: Announce) -> float:
+        announce("compile")
+        executable = compile_under_test(Case(case.text, case.arguments), self._options)  # nothing is donated
+        announce("run")
+        return _least_seconds(lambda: executable(*case.arguments))
+
+    def close(self) -> None:
+        self._xla.close()
+        self._ours.close()
+
+
 class Command:
     """Fails where a line for the shell does. `{}` in it stands for the module's file, and `{inputs}` for a .npz."""
 
@@ -133,3 +183,6 @@ class Command:
 
     def close(self) -> None:
         pass
+
+
+Check = Comparison | Slowness | Command

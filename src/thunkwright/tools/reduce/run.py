@@ -26,7 +26,7 @@ class CaseRun:
 
     def __init__(
         self,
-        check: checks.Comparison | checks.Command,
+        check: checks.Check,
         options: Options,
         output: Output,
         timeout: float | None,

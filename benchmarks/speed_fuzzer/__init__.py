@@ -1,0 +1,1 @@
+"""Random JAX programs, each timed beside XLA."""
