@@ -7,7 +7,7 @@ from unittest import mock
 
 from thunkwright.backends.cpu.algorithms import concatenate
 from thunkwright.backends.cpu.loops import schedule
-from thunkwright.backends.cpu.matmul import operands, phases, tiles
+from thunkwright.backends.cpu.matmul import dots, operands, phases, tiles
 from thunkwright.backends.gpu import fusion
 from thunkwright.backends.gpu.kernels import products, rows, scatters, sorts, teams, top_k, transposes
 from thunkwright.backends.gpu.rewrites import scatters as ordering
@@ -57,6 +57,9 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
         (tiles, "_SCATTERED_ROWS", draw.choice([3, 256])),
         (tiles, "_ROWS_WORTH_GATHERING", 0),
         (phases, "_PRODUCTS_WORTH_SPLITTING", 0),
+        (dots, "_WORTH_PADDING", draw.choice([0, 1 << 60])),
+        (dots, "_USES_OF_A_COPY", 0),
+        (dots, "_DEEP_ENOUGH_TO_COPY", 0),
     ]
     with _patched(changes):
         yield

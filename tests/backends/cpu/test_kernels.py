@@ -22,7 +22,7 @@ def check(request):
 
 
 @pytest.mark.parametrize("spec", ["mk,kn->mn", "km,nk->mn", "bmk,bnk->nbm", "jmk,kjnb->mbn"])
-@pytest.mark.parametrize("sizes", [(1, 700, 130), (7, 1301, 67), (301, 38, 150), (45, 9, 3)])
+@pytest.mark.parametrize("sizes", [(1, 700, 130), (7, 1301, 67), (301, 38, 150), (45, 9, 3), (90, 150, 5)])
 def test_dots(check, spec, sizes):
     extents = dict(zip("mkn", sizes, strict=True), b=3, j=2)
     operands = [whole_numbers(*(extents[letter] for letter in side)) for side in spec.split("->")[0].split(",")]
@@ -37,6 +37,14 @@ def test_dots(check, spec, sizes):
 def test_dots_of_each_type(check, dtype, total, depth):
     a, b = whole_numbers(depth, 29, dtype=dtype), whole_numbers(depth, 81, dtype=dtype)
     check(lambda a, b: jnp.matmul(a.T, b, preferred_element_type=total), a, b)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.int8, np.int16])
+@pytest.mark.parametrize(("spec", "rows"), [("mk,nk->mn", 5), ("nk,mk->mn", 11), ("mk,nk->mn", 40), ("km,kn->mn", 40)])
+def test_narrow_dots_of_an_odd_depth(check, dtype, spec, rows):
+    extents, total = {"m": rows, "k": 301, "n": 45}, np.int32 if np.dtype(dtype).kind == "i" else np.float32
+    operands = [whole_numbers(*(extents[letter] for letter in side), dtype=dtype) for side in spec[:5].split(",")]
+    check(functools.partial(jnp.einsum, spec, preferred_element_type=total), *operands)
 
 
 def test_a_dot_with_a_long_depth_is_split_along_it(check):

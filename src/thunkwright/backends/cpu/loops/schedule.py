@@ -226,6 +226,9 @@ class Schedule:
         def chains() -> int:
             return math.prod(level.unroll for level in {*free, vector} if level)
 
+        if vector and vector not in free and self._is_all_pairs(free[-2:]):
+            self._unroll_tile(*free[-2:])
+            return
         if vector and vector not in free:
             self._grow(vector, 4 // chains())
         for level in reversed(free[-2:] if not self._transposes else []):
@@ -233,6 +236,20 @@ class Schedule:
         for fold, levels in self.folds.items() if vector in free or not vector else ():
             if levels and levels[-1].unroll == 1 and not isinstance(fold.combine, Computation):
                 self._grow(levels[-1], 8 // chains())
+
+    def _is_all_pairs(self, levels: list[Level]) -> bool:
+        """Whether there are two loops, and the reduction has for each of them a load that only the other moves."""
+        assert self.vector is not None
+        loads = [offset.variables for offset, _ in self._accesses if self.vector.var in offset.variables]
+        moved = {tuple(level.var in variables for level in levels) for variables in loads}
+        return moved == {(True, False), (False, True)}
+
+    def _unroll_tile(self, first: Level, second: Level) -> None:
+        """A tile of accumulators shares its loads. The longer loop goes outside, so that its operand is read once."""
+        short, long = sorted((first, second), key=lambda level: level.extent)
+        self._grow(short, _SHORT_LOOP)
+        self._grow(long, min(2 * _SHORT_LOOP, self._target.vector_registers // 2 // short.unroll))
+        self.loops[-2:] = long, short
 
 
 def _size(levels: list[Level]) -> int:

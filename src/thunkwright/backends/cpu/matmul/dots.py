@@ -4,10 +4,15 @@ import math
 from collections.abc import Sequence
 
 from thunkwright.backends.cpu.matmul import microkernel
-from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile
+from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile, sum_type
 from thunkwright.fusion.loops.views import strides
-from thunkwright.ir import DType, Instr, ops
+from thunkwright.ir import Builder, DType, Instr, Shape, ops
 from thunkwright.ir.dtypes import S8, S32, U8
+
+_MOST_ALONG_DEPTH = 24  # rows or columns, which must stay in cache while the other operand passes
+_STEP_ALONG_DEPTH, _SUMMING_LANES = 1.3, 5  # cycles, for each element of the result
+_DEEP_ENOUGH_TO_COPY, _USES_OF_A_COPY = 32, 32  # for an operand to be transposed for such loops
+_WORTH_PADDING = 32  # rows, columns and steps, from which whole groups of steps repay a copy of the operands
 
 
 def _size(x: Instr, dimensions: Sequence[int]) -> int:
@@ -25,6 +30,10 @@ def as_matmul(operands: Operands, instr: Instr) -> Product | None:
     minor = next((d for d in reversed(wanted) if dims[d] > 1), 0)
     straight = _cycles(operands, op, lhs, rhs, transposed=minor < split)
     turned = _cycles(operands, swapped, rhs, lhs, transposed=not batch <= minor < split)
+    if _cycles_along_depth(operands, op, lhs, rhs, sum_type(instr)) < min(straight, turned):
+        if _is_along_depth(lhs, op.lhs_contracting_dims) and _is_along_depth(rhs, op.rhs_contracting_dims):
+            return None
+        return lambda left, right, total: _along_depth(operands.b, op, left, right, total)
     if straight == turned == math.inf:
         return None
     if straight <= turned:
@@ -48,18 +57,70 @@ def _cycles(operands: Operands, op: ops.Dot, left: Instr, right: Instr, transpos
     return multiplying + packing + striding + rows * columns * TRANSPOSING * transposed
 
 
+def _is_along_depth(x: Instr, summed: ops.Dims) -> bool:
+    return strides(x)[summed[-1]] == 1
+
+
+def _cycles_along_depth(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: DType) -> float:
+    """The same for plain loops with their lanes along the depth, which suit few rows or few columns."""
+    if _size(left, op.lhs_contracting_dims) < operands.target.vector_bytes // total.size:
+        return math.inf
+    rows, columns = _size(left, op.lhs_free(left.shape.rank)), _size(right, op.rhs_free(right.shape.rank))
+    *outer, length = (left.shape.dims[d] for d in op.lhs_contracting_dims)
+    sides = (left, op.lhs_contracting_dims, rows), (right, op.rhs_contracting_dims, columns)
+    copied = sum(count for x, summed, count in sides if not _is_along_depth(x, summed))
+    repays_copy = length >= _DEEP_ENOUGH_TO_COPY and copied * _USES_OF_A_COPY <= rows * columns
+    if min(rows, columns) > _MOST_ALONG_DEPTH or (copied and not repays_copy):
+        return math.inf
+    steps = operands.vectors(length, left) * _steps_at_once(operands, left, right, total)  # it does without those
+    each = math.prod(outer) * steps * _STEP_ALONG_DEPTH + _SUMMING_LANES
+    return rows * columns * each + copied * math.prod(outer) * length * TRANSPOSING
+
+
+def _along_depth(b: Builder, op: ops.Dot, left: Instr, right: Instr, total: DType) -> Instr:
+    """A plain dot, on operands that are contiguous along the depth."""
+
+    def arranged(x: Instr, batch: ops.Dims, free: ops.Dims, summed: ops.Dims) -> tuple[Instr, ops.Dims]:
+        turned = b.transpose(x, batch + free + summed)
+        last = tuple(range(len(batch + free), x.shape.rank))
+        return turned if _is_along_depth(x, summed) else b.add(ops.Copy(), turned), last
+
+    left, left_summed = arranged(left, op.lhs_batch_dims, op.lhs_free(left.shape.rank), op.lhs_contracting_dims)
+    right, right_summed = arranged(right, op.rhs_batch_dims, op.rhs_free(right.shape.rank), op.rhs_contracting_dims)
+    batch = tuple(range(len(op.lhs_batch_dims)))
+    plain = ops.Dot(left_summed, right_summed, batch, batch)
+    return b.add(plain, left, right, shape=plain.infer([left.shape, right.shape], Shape(total)))
+
+
+def _steps_at_once(operands: Operands, left: Instr, right: Instr, total: DType) -> int:
+    """How many steps of the depth one instruction can sum."""
+    are_bytes = left.shape.dtype in (S8, U8) and right.shape.dtype is S8
+    if are_bytes and total is S32 and microkernel.sums_four_bytes(operands.target):
+        return 4
+    return 1 if operands.dtype(left, right, total, pairs_up=True) is total else 2
+
+
+def _padded(b: Builder, x: Instr, dimension: int, extra: int) -> Instr:
+    padding = tuple((0, extra * (d == dimension), 0) for d in range(x.shape.rank))
+    return b.add(ops.Pad(padding), x, b.constant(0, x.shape.dtype))
+
+
 def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: DType) -> Instr:
     b, dims, left_steps = operands.b, op.infer([left.shape, right.shape], None).dims, strides(left)
     pairs = zip(op.lhs_contracting_dims, op.rhs_contracting_dims, strict=True)
     summed, right_summed = (
         tuple(side) for side in zip(*sorted(pairs, key=lambda p: left_steps[p[0]] == 1), strict=True)
     )
-    dtype = right_dtype = operands.dtype(left, right, total, pairs_up=left.shape.dims[summed[-1]] % 2 == 0)
-    in_fours = left.shape.dims[summed[-1]] % 4 == 0 and total is S32 and microkernel.sums_four_bytes(operands.target)
-    if in_fours and right.shape.dtype is S8 and left.shape.dtype is U8:
+    at_once, length = _steps_at_once(operands, left, right, total), left.shape.dims[summed[-1]]
+    if length % at_once and min(length, *dims[-2:]) >= _WORTH_PADDING:
+        extra = -length % at_once
+        left, right = _padded(b, left, summed[-1], extra), _padded(b, right, right_summed[-1], extra)
+        left_steps, length = strides(left), length + extra
+    dtype = right_dtype = operands.dtype(left, right, total, pairs_up=length % 2 == 0)
+    if at_once == 4 and length % 4 == 0:
+        if left.shape.dtype is S8:
+            return _with_left_unsigned(operands, op, left, right)
         dtype, right_dtype = U8, S8
-    elif in_fours and right.shape.dtype is left.shape.dtype is S8:
-        return _with_left_unsigned(operands, op, left, right)
     left_batch, free = op.lhs_batch_dims, op.lhs_free(left.shape.rank)
     rows = _size(left, free)
     if dtype is not total and left_steps[summed[-1]] != 1:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from thunkwright.backends.cpu.matmul import microkernel
-from thunkwright.fusion.loops import storage
+from thunkwright.fusion.loops import definitions, storage
 from thunkwright.fusion.loops.views import strides
-from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.ir import Builder, DType, Instr, Shape, dtypes, ops
 from thunkwright.target import Target
 
 _MARK = '"matmul"'
@@ -24,6 +24,12 @@ Product = Callable[[Instr, Instr, DType], Instr]  # builds the op on real operan
 
 def is_matmul(instr: Instr) -> bool:
     return instr.attributes.get("backend_config") == _MARK
+
+
+def sum_type(instr: Instr) -> DType:
+    """The type of the micro-kernels' accumulators. A complex product is four real ones."""
+    total = definitions.product_type(instr).real
+    return dtypes.S32 if total.is_integer and total.bits < 32 else total
 
 
 def is_worthwhile(rows: int, columns: int, depth: int) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from thunkwright.analysis.control_flow import control_flow_computations
 from thunkwright.backends.cpu.matmul import convolutions, dots
-from thunkwright.backends.cpu.matmul.operands import Operands
+from thunkwright.backends.cpu.matmul.operands import Operands, sum_type
 from thunkwright.fusion.loops import definitions
 from thunkwright.ir import Builder, Instr, Module, dtypes, ops
 from thunkwright.target import Target
@@ -33,8 +33,7 @@ class PrepareMatmuls:
         if build is None or total is dtypes.PRED:
             return None if is_dot else convolutions.with_explicit_padding(b, instr)
         if not total.is_complex:
-            total = dtypes.S32 if total.is_integer and total.bits < 32 else total
-            return b.convert(build(instr.operands[0], instr.operands[1], total), instr.shape.dtype)
+            return b.convert(build(instr.operands[0], instr.operands[1], sum_type(instr)), instr.shape.dtype)
         wide = [b.convert(x, total) for x in instr.operands]
         (lr, li), (rr, ri) = ([b.add(part, x) for part in (ops.Real(), ops.Imag())] for x in wide)
         real = b.add(ops.Subtract(), build(lr, rr, total.real), build(li, ri, total.real))
