@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 from support.native import agrees, whole_numbers
 
-from thunkwright.backends.cpu.matmul import phases
+from thunkwright.backends.cpu.matmul import banded, phases
 from thunkwright.ir import dtypes, ops
 
 check = functools.partial(agrees, threads=3, guard_pages=True)
@@ -119,3 +119,32 @@ def test_ragged_dots(backend, dtype):
     if dtype != "s32":
         x[:, 7, 3] = w[1, :, 2, 3] = np.inf
     agrees(text, x, w, np.array(GROUP_SIZES, np.int32), backend=backend)
+
+
+def band_matrix(outputs, depth):
+    distance = np.arange(depth) - np.arange(outputs)[:, None] * depth // outputs
+    return np.where(abs(distance) <= 2, whole_numbers(outputs, depth), 0).astype(np.float32)
+
+
+@pytest.mark.parametrize("finite", [True, False])
+@pytest.mark.parametrize(
+    ("spec", "outputs"), [("nk,akb->nab", 96), ("nk,akb->anb", 101), ("kn,abk->abn", 101), ("kn,kab->bna", 250)]
+)
+def test_a_dot_with_a_banded_matrix(spec, outputs, finite):
+    matrix = band_matrix(outputs, 130) if spec[0] == "n" else band_matrix(outputs, 130).T
+    x = whole_numbers(*({"a": 33, "k": 130, "b": 7}[letter] for letter in spec[3:6]))
+    x[1, 2, 3] = 1 if finite else np.inf
+    assert holds(check(lambda x: jnp.einsum(spec, matrix, x), x), ops.Conditional)
+
+
+def test_a_band_that_the_program_does_not_keep_to_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(banded, "_value", lambda _: band_matrix(96, 130))
+    assert holds(check(jnp.matmul, whole_numbers(96, 130), whole_numbers(130, 200)), ops.Conditional)
+
+
+def test_resizing_an_image_and_its_gradient():
+    def both(x):
+        y, pull_back = jax.vjp(lambda x: jax.image.resize(x, (150, 64, 3), "cubic"), x)
+        return y, pull_back(y)
+
+    assert holds(check(both, whole_numbers(100, 200, 3), tolerance=1e-4), ops.Conditional)

@@ -2,6 +2,7 @@
 
 from thunkwright.backends.cpu import custom_calls
 from thunkwright.backends.cpu.algorithms import prepare_algorithms, prepare_concatenations
+from thunkwright.backends.cpu.matmul.banded import multiply_bands
 from thunkwright.backends.cpu.matmul.one_hot import index_by_labels
 from thunkwright.backends.cpu.matmul.operands import is_matmul
 from thunkwright.backends.cpu.matmul.phases import split_dilated_inputs
@@ -28,6 +29,7 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         *overlap.arrange_collectives,  # before anything that depends on the machine, so that all ranks agree
         custom_calls.prepare,
         index_by_labels,
+        multiply_bands,  # after one-hots, which are the narrowest bands
         rewrite_prefixes,
         rewrite_reductions,
         widen_scatters,  # after the rewrite of select-and-scatter, and before that of the sorts that it may add

@@ -12,6 +12,7 @@ from thunkwright.ir.dtypes import S8, S32, U8
 _MOST_ALONG_DEPTH = 24  # rows or columns, which must stay in cache while the other operand passes
 _STEP_ALONG_DEPTH, _SUMMING_LANES = 1.3, 5  # cycles, for each element of the result
 _DEEP_ENOUGH_TO_COPY, _USES_OF_A_COPY = 32, 32  # for an operand to be transposed for such loops
+_HIDE_A_SHORT_PANEL = 4  # whole panels
 _WORTH_PADDING = 32  # rows, columns and steps, from which whole groups of steps repay a copy of the operands
 
 
@@ -128,7 +129,8 @@ def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: 
         left_batch, summed = tuple(range(len(left_batch))), tuple(range(left.shape.rank)[-len(summed) :])
 
     *others, last = op.rhs_free(right.shape.rank)
-    if others and right.shape.dims[last] * total.size % operands.target.panel_bytes:
+    panels, rest = divmod(right.shape.dims[last] * total.size, operands.target.panel_bytes)
+    if others and rest and panels < _HIDE_A_SHORT_PANEL:
         columns = _size(right, [*others, last])
         right = b.transpose(right, [*op.rhs_batch_dims, *right_summed, *others, last])
         right = b.reshape(right, [*right.shape.dims[: -1 - len(others)], columns])
