@@ -1,5 +1,6 @@
 """Integer ops that never trap. Those that take `bits` act on numbers of that width, which may be held in a byte."""
 
+from thunkwright.codegen.maths import avx512
 from thunkwright.codegen.values import Value, aligned, any_lane, intrinsic, select, type_suffix
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import F32, F64, PRED, S32, U64
@@ -41,8 +42,8 @@ def sign(x: Value) -> Value:
 
 
 def _divides_by_floats(a: Value, b: Value) -> bool:
-    """No target divides vectors of integers. Two lanes of 64 bits are too few to repay the way round."""
-    return max(a.lanes, b.lanes) > 1 and (a.dtype.bits < 64 or a.fn.target.vector_bytes > 16)
+    """No target divides vectors of integers. For 64 bits, only AVX-512 converts and multiplies quickly enough."""
+    return max(a.lanes, b.lanes) > 1 and (a.dtype.bits < 64 or avx512.available(a))
 
 
 def _is_left_to_llvm(a: Value, b: Value) -> bool:
@@ -61,16 +62,12 @@ def _short_quotient(a: Value, b: Value) -> Value:
 
 
 def _long_quotient(a: Value, b: Value) -> Value:
-    """Of u64s, 32 bits at a time. The inverse is a shade too small, so the two halves fall short by one at most."""
+    """Of u64s: an estimate, then one for what that leaves. The inverse is a shade too small, so neither overshoots."""
     inverse = (1 - 2.0**-50) / b.to(F64)
-
-    def whole(x: Value) -> Value:  # few targets convert vectors to u64
-        return (intrinsic("floor", x) + 2.0**52).bitcast(U64) & ((1 << 52) - 1)
-
-    high = whole(a.to(F64) * (inverse * 2.0**-32)) << 32
-    rest = a - high * b
-    low = whole(rest.to(F64) * inverse)
-    return high + low + (rest - low * b >= b).to(U64)
+    first = (a.to(F64) * inverse).to(U64)
+    rest = a - first * b
+    second = (rest.to(F64) * inverse).to(U64)
+    return select(rest - second * b >= b, first + second + 1, first + second)
 
 
 def _quotient(a: Value, b: Value) -> Value:
