@@ -155,10 +155,13 @@ class _Grouping:
         """Join stages across the largest arrays first, wherever the cost model finds that faster."""
         groups = {self._node(stage): kind.of(stage, self._target, self._escapes) for stage in self._stages}
         refused: dict[tuple[Group, Group], Refusal] = {}
-        for source in sorted(self._readers, key=lambda source: -source.shape.bytes):
+        sources = sorted(self._readers, key=lambda source: -source.shape.bytes)
+        large = dict.fromkeys(source for source in sources if 4 * source.shape.bytes > self._target.cache_bytes)
+        # The readers of a large array get a second try, since the small stages between them may have joined one.
+        for source in [*sources, *(source for source in large if len(self._readers[source]) > 1)]:
             readers = [self._node(stage) for stage in self._readers[source]]
             pairs = [(self._nodes[source], reader) for reader in readers]
-            if 4 * source.shape.bytes > self._target.cache_bytes:
+            if source in large:
                 pairs += itertools.pairwise(readers)
             for (first, second), reader in itertools.zip_longest(pairs, self._readers[source]):
                 first, second = first.current, second.current
