@@ -200,3 +200,10 @@ def test_a_gather_within_rows_fetches_the_next_row_without_reading_past_the_last
     x, picks = whole_numbers(1500, 1001), np.random.default_rng(0).integers(-1001, 1001, 333, np.int32)
     check(lambda x, k: x[:, k], x, picks)
     assert "prefetch" in compiler.emit(as_hlo(lambda x, k: x[:, k], x, picks), "llvm")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64, np.complex64])
+@pytest.mark.parametrize("table", [(3,), (8,), (16,), (2, 3), (50, 2), (50, 3), (50, 4)])
+def test_gathers_from_small_tables_and_of_short_rows(check, table, dtype):
+    picks = np.random.default_rng(0).integers(-table[0] - 2, table[0] + 2, 5003, np.int32)
+    check(lambda x, k: x[k], whole_numbers(*table, dtype=dtype), picks)

@@ -1,5 +1,6 @@
 """Index arithmetic, and the vector loads and stores that suit an offset's stride."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import S32, S64, DType
 
 SHUFFLED_STRIDE = 4  # up to here, loading everything and shuffling beats loading lane by lane
+GATHERED_ROW = 4  # neighbouring elements that are loaded together for one index
 
 
 class Lanes(NamedTuple):
@@ -27,6 +29,16 @@ def _clamp_rarely(index: Value, high: int) -> Value:
     inside, edge = index.to(dtypes.U64) <= high, ~(index >> 63) & high
     text = f'select {inside}, {index}, {edge}, !prof !{{!"branch_weights", i32 2000, i32 1}}'
     return index.fn.pure(S64, 1, text, index)
+
+
+def _columns(rows: Sequence[Value]) -> list[Value]:
+    """A vector for each lane of the rows."""
+    run = rows[0].lanes
+    side = 1 << (run - 1).bit_length()
+    if run < side:
+        rows = [row.shuffle([*range(run), *[-1] * (side - run)]) for row in rows]
+    # Vector j holds rows j, j + side, ... side by side, so each stretch of `side` lanes is a square of its own.
+    return transposed([concatenate(rows[j::side]) for j in range(side)])[:run]
 
 
 class Addressing:
@@ -127,30 +139,55 @@ class Addressing:
             self.address(base, start).prefetch(2)
 
     def load_all(self, base: Pointer, size: int, offsets: Sequence[Affine]) -> list[Value]:
-        """Strided loads from neighbouring offsets are made together, as rows that are then transposed."""
+        """Strided or gathered loads from neighbouring offsets are made together, as rows that are then transposed."""
         loaded: dict[Affine, Value] = {}
         wanted = set(offsets)
         for offset in sorted(dict.fromkeys(offsets), key=lambda offset: offset.constant):
             if offset in loaded:
                 continue
             lanes = self.lanes_of(offset)
-            strided = lanes and len(offsets) > 1 and self._strided(offset, lanes)
-            if lanes and strided and abs(strided[1]) > SHUFFLED_STRIDE and not lanes.is_spare:
-                run = 1
-                while run < lanes.width and all(offset + k in wanted for k in range(run, 2 * run)):
-                    run *= 2
-                if run > 1 and lanes.width % run == 0:
-                    columns = self._transposed(base, *strided, lanes, run)
-                    loaded |= {offset + k: column for k, column in enumerate(columns)}
-                    continue
-            loaded[offset] = self._load(base, size, offset, lanes) if lanes else self.address(base, offset).load()
+            if lanes is None:
+                loaded[offset] = self.address(base, offset).load()
+            elif self._is_gathered(offset) and lanes.mask is None and self._fits_a_register(base, size):
+                loaded[offset] = self._from_register(base, size, offset, lanes.width)
+            elif offset + 1 in wanted and (rows := self._rows(base, offset, lanes, wanted)):
+                loaded |= {offset + k: column for k, column in enumerate(_columns(rows))}
+            else:
+                loaded[offset] = self._load(base, size, offset, lanes)
         return [loaded[offset] for offset in offsets]
 
-    def _transposed(self, base: Pointer, first: Affine, stride: int, lanes: Lanes, run: int) -> list[Value]:
-        start, width = self.address(base, first), lanes.width
-        rows = [(start + stride * min(lane, lanes.var.high)).load(run) for lane in range(width)]
-        # Vector j holds rows j, j + run, ... side by side, so each stretch of `run` lanes is a square of its own.
-        return transposed([concatenate(rows[j::run]) for j in range(run)])
+    def _rows(self, base: Pointer, offset: Affine, lanes: Lanes, wanted: set[Affine]) -> list[Value]:
+        """For each lane, the wanted elements from `offset` on. No rows, unless that beats a load for each column."""
+        if lanes.is_spare:
+            return []
+        used = [min(lane, lanes.var.high) for lane in range(lanes.width)]
+        run = next(k for k in itertools.count(1) if k == lanes.width or offset + k not in wanted)
+        if (strided := self._strided(offset, lanes)) and abs(strided[1]) > SHUFFLED_STRIDE:
+            (first, stride), run = strided, 1 << (run.bit_length() - 1)
+            if lanes.width % run == 0:
+                start = self.address(base, first)
+                return [(start + stride * lane).load(run) for lane in used]
+        elif self._is_gathered(offset) and lanes.width % GATHERED_ROW == 0:
+            varying = Affine({atom: c for atom, c in offset.terms.items() if self.lanes_of(atom)}, 0)
+            start, places = self.address(base, offset - varying), self.number(varying, self.index_type(varying))
+            return [(start + places.lane(lane)).load(min(run, GATHERED_ROW)) for lane in used]
+        return []
+
+    def _is_gathered(self, offset: Affine) -> bool:
+        """Whether it differs from lane to lane by numbers that the program computes."""
+        return any(atom in self._lanes and self._lanes[atom].var is not atom for atom in offset.terms)
+
+    def _fits_a_register(self, base: Pointer, size: int) -> bool:
+        return base.dtype.size >= 4 and size * base.dtype.size <= self.fn.target.vector_bytes
+
+    def _from_register(self, base: Pointer, size: int, offset: Affine, width: int) -> Value:
+        """LLVM makes one permutation of this."""
+        table = base.load(size).shuffle([at if at < size else -1 for at in range(max(size, width))])
+        places = self.number(offset, dtypes.signed(8 * base.dtype.real.size))
+        value = table.lane(places.lane(0)).splat(width)
+        for lane in range(1, width):
+            value = value.with_lane(lane, table.lane(places.lane(lane)))
+        return value
 
     def _load(self, base: Pointer, size: int, offset: Affine, lanes: Lanes) -> Value:
         width, mask, bare, guards = lanes.width, lanes.mask, offset, []

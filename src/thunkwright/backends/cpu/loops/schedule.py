@@ -4,10 +4,10 @@ import itertools
 import math
 from collections import Counter
 
-from thunkwright.codegen.nests.addressing import SHUFFLED_STRIDE
+from thunkwright.codegen.nests.addressing import GATHERED_ROW, SHUFFLED_STRIDE
 from thunkwright.codegen.nests.levels import Level, merged_levels, weight
 from thunkwright.fusion.loops.index import Affine, Lookup, Var
-from thunkwright.fusion.loops.nodes import Fold, Load, Nest, Where, in_order
+from thunkwright.fusion.loops.nodes import Fold, Load, Nest, Where, in_order, lookups
 from thunkwright.ir import Computation, dtypes
 from thunkwright.target import Target
 
@@ -121,7 +121,9 @@ class Schedule:
         if stride in (0, 1):
             return 0
         if stride is None:
-            return 2.5 * width
+            short = (level for level in self.loops if level.extent <= GATHERED_ROW and offset.stride(level.var) == 1)
+            row = None if is_store or not lookups([offset]) else next(short, None)
+            return 2.5 * width / (row.extent if row else 1)
         if is_store:
             is_filled = stride > 1 and all({offset + k, offset + (k - stride)} & self._stored for k in range(1, stride))
             return 2 if is_filled or self._woven(offset, stride) else 2 * width
@@ -181,7 +183,8 @@ class Schedule:
         elif vector and vector not in free and free:
             self._grow(free[-1], vector.width, 2 * _CODE_BUDGET, power_of_two=True)  # rows share their last steps
         elif vector and self._copies == 1 and vector_steps >= _LONG_RUN:
-            self._grow(vector, 2 if vector.steps % 2 == 0 or vector.steps > _HIDES_A_REMAINDER else 1)
+            copies = 2 if vector.steps % 2 == 0 or vector.steps > _HIDES_A_REMAINDER else 1
+            self._grow(vector, copies, 2 * _CODE_BUDGET)
 
     def _grow(self, level: Level, factor: int, budget: int = _CODE_BUDGET, power_of_two: bool = False) -> None:
         """Unroll by up to `factor`, and by a divisor of the trip count if one is near."""
