@@ -81,6 +81,9 @@ class Pointer:
                 real.store(value.parts[0].shuffle(woven, value.parts[1]), _doubled(mask))
         elif mask is None and address.lanes == 1:
             fn.line(f"store {value}, {address}, align 1")
+        elif address.lanes == 1 and (lane := _only_lane(mask)) is not None:
+            # LLVM would make this a scalar store too, but it drops a narrowing of the value and writes too much.
+            (self + lane).store(value.lane(lane))
         else:
             assert lanes > 1, "guard a scalar store with Function.when"
             mask = (fn.constant(PRED, True) if mask is None else mask).splat(lanes)
@@ -98,6 +101,12 @@ class Pointer:
         self.fn.call(
             "llvm.memcpy.p0.p0.i64", None, self.address, source.address, size.to(S64), self.fn.constant(PRED, 0)
         )
+
+
+def _only_lane(mask: Value | None) -> int | None:
+    """Of a constant mask with one lane on."""
+    flags = mask.ref.strip("<>").split(", ") if mask is not None else []
+    return flags.index("i1 true") if flags.count("i1 true") == 1 else None
 
 
 def _doubled(mask: Value | None) -> Value | None:

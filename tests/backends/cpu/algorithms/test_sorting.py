@@ -1,6 +1,8 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.library import X86, module_of, run, shape_of, target_for
+from support.native import agrees, whole_numbers
 
 from thunkwright import interpreter
 from thunkwright.analysis.orders import find_keys
@@ -171,3 +173,8 @@ def test_inconsistent_comparator_gives_a_permutation():
     x = awkward(dtypes.S32, (9001,))
     result = run(sort_module(by_difference, [x]), [x], target_for(threads=4))
     np.testing.assert_array_equal(np.sort(result), np.sort(x))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16])
+def test_one_narrow_element_after_the_last_vector_is_stored_at_its_own_size(dtype):
+    agrees(jnp.sort, whole_numbers(65, dtype=dtype), guard_pages=True)
