@@ -109,7 +109,8 @@ def test_perturbed_tridiagonal_solve(backend):
 
 
 def test_a_large_batch_is_shared_between_threads():
-    check(linalg.eigh, [definite(np.float64, 301, 7)], "cpu", up_to_phase=True)
+    for dtype in (np.float64, np.complex128):  # by our own kernel, and by the library
+        check(linalg.eigh, [definite(dtype, 301, 7)], "cpu", up_to_phase=True)
 
 
 @pytest.mark.parametrize("batch", [1, 300])

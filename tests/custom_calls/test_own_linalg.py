@@ -1,5 +1,6 @@
 """Our own kernels for LAPACK's routines give the library's results, in every form of vector."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import thunkwright as tw
 from thunkwright import compiler
+from thunkwright.backends.cpu.linalg.eigen import LARGEST_WITH_VECTORS
 from thunkwright.target import find_target, runs_here
 
 TYPES = {np.float32: ("f32", "s"), np.float64: ("f64", "d"), np.int32: ("s32", "")}
@@ -148,23 +150,33 @@ def eigh(a, uplo="L", mode="V"):
     return program("syevd", [a], results, uplo=uplo, mode=mode)
 
 
-def assert_diagonalises(a, uplo, **options):
-    """An eigenvector has no sign of its own, so each is checked by what it should do."""
-    (vectors, values, info), wanted = run_both(eigh(a, uplo), [a], **options)
-    lower = np.tril(a if uplo == "L" else a.mT)
+@machines
+@pytest.mark.parametrize("dims", [(1,), (35, 2), (3,), (50, 4), (21, 9), (25,)])
+def test_eigenvectors_have_the_signs_of_the_library(dims, dtype, cpu):
+    a = random(dtype if dims[-1] <= 4 else np.float64, *dims, dims[-1])  # rounding decides some larger signs in f32
+    if dims[-1] == 2:
+        a[:4] = [[[2, 0], [1, 2]], [[2, 0], [-1, 2]], [[0, 0], [1, 0]], [[-2, 0], [1, -2]]]  # ties
+    assert_close(*run_both(eigh(a), [a], cpu=cpu))
+
+
+def assert_diagonalises(a):
+    """Where rounding decides the eigenvectors, each is checked by what it should do."""
+    mode = "V" if a.shape[-1] <= LARGEST_WITH_VECTORS else "N"
+    (vectors, values, info), wanted = run_both(eigh(a, mode=mode), [a])
     size = np.maximum(abs(wanted[1]).max(-1, keepdims=True), np.finfo(a.dtype).tiny)
-    symmetric, values = (lower + np.tril(lower, -1).mT) / size[..., None], values / size
-    identity = np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape)
-    assert_close(
-        [values, info, symmetric @ vectors, vectors.mT @ vectors],
-        [wanted[1] / size, wanted[2], vectors * values[..., None, :], identity],
-    )
+    symmetric, values = (np.tril(a) + np.tril(a, -1).mT) / size[..., None], values / size
+    assert_close([values, info], [wanted[1] / size, wanted[2]])
+    if mode == "V":
+        identity = np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape)
+        assert_close([symmetric @ vectors, vectors.mT @ vectors], [vectors * values[..., None, :], identity])
 
 
 @machines
-@pytest.mark.parametrize(("dims", "uplo"), [((1,), "L"), ((35, 2), "U"), ((3,), "L"), ((21, 9), "L"), ((2, 45), "U")])
-def test_symmetric_eigenproblems(dims, uplo, dtype, cpu):
-    assert_diagonalises(random(dtype, *dims, dims[-1]), uplo, cpu=cpu)
+@pytest.mark.parametrize("dims", [(21, 9), (2, 45)])
+def test_eigenvalues_from_the_upper_triangle(dims, dtype, cpu):
+    a = random(dtype, *dims, dims[-1])
+    found, wanted = run_both(eigh(a, "U", "N"), [a], cpu=cpu)
+    assert_close(found[1:], wanted[1:])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -177,7 +189,7 @@ def test_awkward_eigenproblems(order, dtype):
     graded = [a * np.outer(g, g) for g in (grades, grades[::-1], np.roll(grades, order // 2))]
     scaled = [a * (limits.max / (8 * order)), a * (limits.tiny * 64)]
     cases = [0 * a, np.eye(order), np.ones_like(a), a[:, :2] @ a[:, :2].T, beside, close_pairs, *graded, *scaled]
-    assert_diagonalises(np.array(cases, dtype), "L")
+    assert_diagonalises(np.array(cases, dtype))
 
 
 def test_unused_eigenvectors_are_not_computed():
@@ -198,7 +210,44 @@ def test_a_matrix_that_is_not_finite_spoils_only_its_own_eigenvalues():
     assert_close([vectors[2:], values[2:]], [clean[0][2:], clean[1][2:]])
 
 
+def singular_values(a):
+    *batch, rows, columns = a.shape
+    sizes = [(rows, columns), (min(rows, columns),), (rows, rows), (columns, columns)]
+    return program("gesdd", [a], [*((a.dtype.type, (*batch, *dims)) for dims in sizes), (np.int32, batch)], mode="N")
+
+
+@machines
+@pytest.mark.parametrize("dims", [(1, 1), (3, 3), (2, 5, 40), (21, 9, 4), (9, 31, 32)])
+def test_singular_values(dims, dtype, cpu):
+    a, limits = random(dtype, *dims), np.finfo(dtype)
+    if a.ndim == 3 and len(a) > 8:
+        a[0], a[1], a[2, :, 1], a[3] = 0, 1, a[2, :, 0], a[3] * np.geomspace(1, limits.tiny, dims[-1])
+        a[4], a[5], a[6] = a[4] * (limits.max / 64), a[5] * (limits.tiny * 64), np.eye(*dims[1:])
+    found, wanted = run_both(singular_values(a), [a], cpu=cpu)
+    size = np.maximum(wanted[1][..., :1], limits.tiny)
+    assert_close([found[1] / size, *found[2:]], [wanted[1] / size, *wanted[2:]])
+
+
+def test_a_matrix_that_is_not_finite_spoils_only_its_own_singular_values():
+    a = random(np.float32, 19, 6, 5)
+    a[0, 1, 1], a[1, 2, 3] = np.nan, np.inf
+    found, wanted = run_both(singular_values(a), [a])
+    assert_close([found[1][2:], found[4]], [wanted[1][2:], wanted[4]])
+
+
+@machines
+@pytest.mark.parametrize("dims", [(1, 1), (2, 3), (40, 1), (19, 16, 5), (2, 9, 83)])
+def test_tridiagonal_solves(dims, dtype, cpu):
+    operands = [*random(dtype, 3, *dims[:-1]), random(dtype, *dims)]
+    text = program("gtsv", operands, [*((dtype, x.shape) for x in operands), (np.int32, dims[:-2])])
+    found, wanted = run_both(text, operands, cpu=cpu)
+    size = abs(wanted[3]).max(axis=(-2, -1), keepdims=True) ** 2  # it stands for the condition number
+    assert_close([*found[:3], found[3] / size, found[4]], [*wanted[:3], wanted[3] / size, wanted[4]])
+    operands[1][..., 0] = operands[0][..., 1:2] = 0
+    assert (tw.compile(text, cpu=cpu)(*operands)[4] == 1).all()
+
+
 @pytest.mark.parametrize("dims", [(40, 9, 9), (70, 70)])
 def test_kernels_compile_for_arm(dims):
-    for routine in (lu, qr, eigh):
+    for routine in (lu, qr, functools.partial(eigh, mode="N")):
         assert "fml" in compiler.emit(routine(random(np.float32, *dims)), "asm", cpu="neoverse-n1")

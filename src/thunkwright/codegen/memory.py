@@ -95,6 +95,11 @@ class Pointer:
         self.fn.declare("llvm.prefetch.p0", "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.fn.line(f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 {locality}, i32 1)")
 
+    def clear(self, count: int | Value) -> None:
+        """Sets `count` elements to zero."""
+        size, volatile = self.fn.index(count * self.dtype.size), self.fn.constant(PRED, False)
+        self.fn.call("llvm.memset.p0.i64", None, self.address, self.fn.constant(U8, 0), size, volatile)
+
     def copy_from(self, source: Pointer, count: int | Value) -> None:
         """`count` elements, which must not overlap."""
         size = self.fn.index(count * self.dtype.size)

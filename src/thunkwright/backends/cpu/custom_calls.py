@@ -27,7 +27,7 @@ from thunkwright.target import Target
 
 _NATIVE_PREFIX = "custom_call."  # followed by the name in hexadecimal, since it is the user's text
 _LARGE_BATCH = 64
-_ALWAYS_UNROLLED = 3  # the largest such order
+_UNROLLED_IN_A_LARGE_BATCH = 3  # above this order our loops are as fast there, and compile much sooner
 
 symbols.provide(
     _NATIVE_PREFIX, lambda symbol: registry.native_address(bytes.fromhex(symbol.removeprefix(_NATIVE_PREFIX)).decode())
@@ -42,28 +42,24 @@ def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
     plan = resolve(instr)
     if not isinstance(plan, LapackPlan) or plan.transposed:
         return None
-    results = None if _is_better_looped(plan) else tiny_linalg.unroll(b, plan, instr.operands)
-    if results is None:
-        if linalg.takes(plan):
-            return _without_unused_eigenvectors(plan, instr)
-        results = _transposed_call(b, plan, instr)
+    if plan.kind == "syevd" and _drop_unused_eigenvectors(plan, instr):
+        return instr
+    largest = _UNROLLED_IN_A_LARGE_BATCH if math.prod(plan.batch) >= _LARGE_BATCH else tiny_linalg.LARGEST_ORDER
+    results = tiny_linalg.unroll(b, plan, instr.operands, largest)
+    if results is None and linalg.takes(plan):
+        return None
+    results = results or _transposed_call(b, plan, instr)
     return b.pack(results) if instr.shape.is_tuple else results[0]
 
 
-def _is_better_looped(plan: LapackPlan) -> bool:
-    """On a large batch our kernels are as fast as unrolled code, and compile much sooner."""
-    return math.prod(plan.batch) >= _LARGE_BATCH and linalg.takes(plan) and max(plan.dims(0)) > _ALWAYS_UNROLLED
-
-
-def _without_unused_eigenvectors(plan: LapackPlan, instr: Instr) -> Instr | None:
-    """JAX asks for them even in `eigvalsh`. Our eigenvalues have the same bits either way."""
-    if plan.kind != "syevd" or plan.letter("mode", "NV") == "N" or instr.parent is None or instr is instr.parent.root:
-        return None
-    if not all(isinstance(user.op, ops.GetTupleElement) and user.op.index > 0 for user in instr.users):
-        return None
+def _drop_unused_eigenvectors(plan: LapackPlan, instr: Instr) -> bool:
+    """JAX asks for them even in `eigvalsh`. Returns whether it changed the call."""
+    only_values = all(isinstance(user.op, ops.GetTupleElement) and user.op.index > 0 for user in instr.users)
+    if plan.letter("mode", "NV") == "N" or not only_values or instr.parent is None or instr is instr.parent.root:
+        return False
     config = f"{{mode = {ord('N')} : ui8, uplo = {plan.config['uplo']} : ui8}}"
     instr.attributes = {**instr.attributes, "backend_config": config}
-    return instr
+    return True
 
 
 def _transposed_call(b: Builder, plan: LapackPlan, instr: Instr) -> list[Instr]:

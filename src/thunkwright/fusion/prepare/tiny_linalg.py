@@ -14,11 +14,13 @@ LARGEST_ORDER = 6
 Matrix = list[list[Array]]  # each entry has the batch's dimensions
 
 
-def unroll(b: Builder, plan: LapackPlan, operands: Sequence[Instr]) -> list[Instr] | None:
-    """The call's results, or None if it is better left to the library."""
+def unroll(
+    b: Builder, plan: LapackPlan, operands: Sequence[Instr], largest_order: int = LARGEST_ORDER
+) -> list[Instr] | None:
+    """The call's results, or None if it is better left as a call."""
     if plan.kind not in ("getrf", "potrf", "trsm") or plan.dtype.is_complex:
         return None
-    if max(plan.dims(0)) > LARGEST_ORDER or not all(operand.shape.size for operand in operands):
+    if max(plan.dims(0)) > largest_order or not all(operand.shape.size for operand in operands):
         return None
     if plan.kind == "trsm":
         return [_solve(b, plan, operands)]

@@ -51,7 +51,7 @@ def implement(plan: LapackPlan, target: Target) -> Implementation:
                     if memory.setdefault(buffer, source) is not source:
                         memory[buffer].copy_from(source, buffer.size)
                 elif buffer.result is not None:
-                    _clear(memory[buffer], buffer.size)
+                    memory[buffer].clear(buffer.size)
             _solve(frame.fn, plan, arguments, memory)
 
     def alone(frame: Frame) -> None:
@@ -68,12 +68,6 @@ def implement(plan: LapackPlan, target: Target) -> Implementation:
         Kernel("restore_threads", lambda frame: restore_threads(frame.argument(workspace, S32))),
     ]
     return Implementation(kernels, S32.size)
-
-
-def _clear(pointer: Pointer, count: int) -> None:
-    fn = pointer.fn
-    size, volatile = fn.index(count * pointer.dtype.size), fn.constant(PRED, False)
-    fn.call("llvm.memset.p0.i64", None, pointer.address, fn.constant(U8, 0), size, volatile)
 
 
 def _solve(

@@ -1,17 +1,17 @@
 """Symmetric eigenproblems: reflections make the matrix tridiagonal, and QL steps with implicit shifts diagonalise it.
 
 Problems that share vectors step together. One that has nothing to do in a step is rotated by the identity.
+
+The sign of an eigenvector follows from the path taken, and people compare it with LAPACK's. So the direction, the
+shifts and the signs of the rotations are those that LAPACK chooses for a small matrix.
 """
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from thunkwright.backends.cpu.algorithms.support import ceil_div, larger, smaller
-from thunkwright.backends.cpu.linalg.matrices import Form, Index, Matrix
+from thunkwright.backends.cpu.algorithms.support import ceil_div, smaller
+from thunkwright.backends.cpu.linalg.matrices import Form, Matrix
 from thunkwright.backends.cpu.linalg.methods import Method, Step
-from thunkwright.backends.cpu.linalg.pivots import first_largest, swap_rows, swap_where
 from thunkwright.backends.cpu.linalg.reflectors import (
     Bundle,
     Tail,
@@ -19,14 +19,24 @@ from thunkwright.backends.cpu.linalg.reflectors import (
     expand_reflectors,
     few_rows,
     make_reflector,
-    power_of_range,
 )
+from thunkwright.backends.cpu.linalg.rows import (
+    Matrices,
+    diagonalising_tangent,
+    mix_rows,
+    rotate_rows,
+    sort_rows,
+    swap_where,
+)
+from thunkwright.backends.cpu.linalg.scaling import epsilon, power_of_range, rescale
 from thunkwright.backends.cpu.linalg.tiles import Group, Scratch
-from thunkwright.codegen.maths.floats import at_most, bits_of, is_finite, sqrt, with_sign
+from thunkwright.codegen.maths.floats import is_finite, sqrt, with_sign
 from thunkwright.codegen.values import Value, any_lane, multiply_add, select
 from thunkwright.custom_calls import LapackPlan
 from thunkwright.ir.dtypes import PRED, S32
 from thunkwright.target import Target
+
+LARGEST_WITH_VECTORS = 25  # order; above it LAPACK divides and conquers, which gives other signs
 
 # Steps for one eigenvalue, which takes about two. After the first count, it need only be accurate beside the largest.
 _PATIENT_STEPS, _MOST_STEPS = 20, 60
@@ -47,10 +57,12 @@ def eigenproblem(plan: LapackPlan, form: Form, target: Target) -> Method:
     def solve(group: Group, _: Value) -> None:
         fn, a, d = group.frame.fn, tile.read(group, 0), diagonal.matrix(group)
         bundle = Bundle(size, vectors.matrix(group), bundle_taus.matrix(group), order)
-        problem = _Tridiagonal(d, beside.matrix(group), a if wants_vectors else None, order)
-        largest = _symmetrise(a.transposed() if plan.letter("uplo", "LU") == "L" else a, order)
-        scale = at_most(power_of_range(form, _LARGEST_ENTRY) / largest, 1 / float(np.finfo(form.dtype.numpy).tiny))
-        _make_tridiagonal(a, problem, taus.matrix(group), bundle, scale)
+        problem = _Tridiagonal(d, beside.matrix(group), [(a, order)] if wants_vectors else [], order)
+        given = a.transposed() if plan.letter("uplo", "LU") == "L" else a  # in its lower triangle
+        with fn.loop(0, order) as i, fn.loop(0, i) as j:
+            given[j, i] = given[i, j]
+        scale, largest = rescale(a, order, order, _LARGEST_ENTRY)
+        _make_tridiagonal(a, problem, taus.matrix(group), bundle)
         if wants_vectors:
             expand_reflectors(a, order, taus.matrix(group), max(order - 2, 0), bundle, shift=1)
         converged, finite = problem.diagonalise(largest * scale), is_finite(largest)
@@ -65,22 +77,10 @@ def eigenproblem(plan: LapackPlan, form: Form, target: Target) -> Method:
     return Method(scratch, [Step(solve)], cycles)
 
 
-def _symmetrise(a: Matrix, order: int) -> Value:
-    """Copies the lower triangle to the upper. Returns the largest size, down to a power of two. NaN counts as inf."""
-    fn, form = a.start.fn, a.form
-    largest = fn.variable(bits_of(fn.constant(form.dtype, 0, form.problems)))  # as bits, NaN is the largest
-    with fn.loop(0, order) as i, fn.loop(0, i + 1) as j:
-        entry = a[j, i] = a[i, j]
-        largest.set(larger(largest.get(), bits_of(abs(entry))))
-    return (largest.get() & bits_of(fn.constant(form.dtype, math.inf))).bitcast(form.dtype)
-
-
-def _make_tridiagonal(a: Matrix, problem: "_Tridiagonal", taus: Matrix, bundle: Bundle, scale: Value) -> None:
+def _make_tridiagonal(a: Matrix, problem: "_Tridiagonal", taus: Matrix, bundle: Bundle) -> None:
     """Each reflection from both sides is an update by `v w' + w v'`."""
-    fn, form, order = scale.fn, a.form, problem.order
+    fn, form, order = a.start.fn, a.form, problem.order
     v, w, zero = bundle.vectors, bundle.vectors.part(1, 0), fn.constant(form.dtype, 0, form.lanes)
-    with fn.loop(0, order) as i, fn.loop(0, order, form.columns) as j:
-        a.at(i, j).store(a.vector(i, j) * scale)
     with fn.loop(0, order - 2) as k:
         tail = Tail(form, k + 1, order)
         tau = taus[0, k] = make_reflector(a.part(k, 0), tail)
@@ -104,43 +104,43 @@ class _Tridiagonal:
 
     diagonal: Matrix
     beside: Matrix
-    basis: Matrix | None
+    basis: Matrices
     order: int
 
     def diagonalise(self, largest: Value) -> Value:
         """Leaves the eigenvalues in rising order, and returns whether they converged."""
         fn, d = self.diagonal.start.fn, self.diagonal
         converged = fn.variable(fn.constant(PRED, True, d.form.problems))
-        self._put_small_end_first()
+        is_reversed = self._put_small_end_first()
         with fn.loop(0, self.order - 1) as top:
             steps = fn.variable(fn.index(0))
             with fn.repeat() as leave_if:
                 floor = select(steps.get() < _PATIENT_STEPS, 0, largest * largest)
                 leave_if(~any_lane(self._is_coupled(top, floor)) | (steps.get() >= _MOST_STEPS))
-                self._step(top, floor)
+                self._step(top, floor, is_reversed)
                 steps.set(steps.get() + 1)
             converged.set(converged.get() & ~self._is_coupled(top, largest * largest))
             self.beside[top, 0] = fn.constant(d.form.dtype, 0)
-        with fn.loop(0, self.order - 1) as k:
-            swap_rows(self._by_entry, k, first_largest(lambda i: -d[i, 0], k, self.order), self.order)
+        sort_rows(self._by_entry, lambda i: -d[i, 0], self.order)
         return converged.get()
 
     @property
-    def _by_entry(self) -> list[tuple[Matrix, Index]]:
-        return [(self.diagonal, 1), *([(self.basis, self.order)] if self.basis else [])]
+    def _by_entry(self) -> Matrices:
+        return [(self.diagonal, 1), *self.basis]
 
-    def _put_small_end_first(self) -> None:
-        """QL keeps the small eigenvalues of a graded matrix only that way round."""
+    def _put_small_end_first(self) -> Value:
+        """QL keeps the small eigenvalues of a graded matrix only that way round. Returns whether it reversed."""
         fn, last = self.diagonal.start.fn, self.order - 1
         reverses = abs(self.diagonal[last, 0]) < abs(self.diagonal[0, 0])
         with fn.loop(0, self.order // 2) as i:
             swap_where(self._by_entry, i, last - i, reverses)
             swap_where([(self.beside, 1)], i, last - 1 - i, reverses)
+        return reverses
 
     def _is_coupled(self, i: Value, floor: Value) -> Value:
         """Whether the entry between rows i and i + 1 still matters beside their product plus `floor`. NaN does not."""
         form, entry = self.diagonal.form, self.beside[i, 0]
-        rounding = (float(np.finfo(form.dtype.numpy).eps) / 2) ** 2
+        rounding = (epsilon(form) / 2) ** 2
         product = abs(self.diagonal[i, 0] * self.diagonal[i + 1, 0]) + floor
         return entry * entry > multiply_add(product, rounding, power_of_range(form, _LEAST_COUPLING))
 
@@ -157,16 +157,35 @@ class _Tridiagonal:
             furthest.set(i + 1)
         return ends.get(), furthest.get()
 
-    def _shift(self, top: Value) -> Value:
-        """The eigenvalue of the leading 2 x 2 block that is nearer to its first entry."""
-        first, square = self.diagonal[top, 0], self.beside[top, 0] * self.beside[top, 0]
-        half = (self.diagonal[top + 1, 0] - first) * 0.5
-        return first - square / (half + with_sign(sqrt(multiply_add(half, half, square)), half))
+    def _step(self, top: Value, floor: Value, is_reversed: Value) -> None:
+        fn, (ends, furthest) = top.fn, self._block_end(top, floor)
+        is_pair = ends.eq((top + 1).to(S32))
+        with fn.when(any_lane(is_pair)):
+            self._split_pair(top, is_pair, is_reversed)
+        with fn.when(furthest > top + 1):
+            self._chase(top, select(is_pair, top.to(S32), ends), furthest)
 
-    def _step(self, top: Value, floor: Value) -> None:
-        """Chases a bulge from the end of the block up to `top`."""
+    def _split_pair(self, top: Value, wanted: Value, is_reversed: Value) -> None:
+        """Diagonalises a block of two rows at once. LAPACK's signs go by their order before any reversal."""
+        d, upper, lower, beside = self.diagonal, self.diagonal[top, 0], self.diagonal[top + 1, 0], self.beside[top, 0]
+        first, second = select(is_reversed, lower, upper), select(is_reversed, upper, lower)
+        tangent = -diagonalising_tangent(second, first, beside)
+        change = select(wanted, select(is_reversed, -tangent, tangent) * beside, 0)
+        d[top, 0], d[top + 1, 0], self.beside[top, 0] = upper - change, lower + change, select(wanted, 0, beside)
+        cosine = 1 / sqrt(multiply_add(tangent, tangent, 1))
+        cosine = select(tangent <= -1, -cosine, cosine)
+        sine, negates = tangent * cosine, (first + second < 0).eq(first < second)
+        weights = [-cosine, sine, select(negates, -sine, sine), select(negates, -cosine, cosine)]
+        chosen = [
+            select(wanted, select(is_reversed, mirrored, weight), identity)
+            for weight, mirrored, identity in zip(weights, reversed(weights), (1, 0, 0, 1), strict=True)
+        ]
+        mix_rows(self.basis, top, top + 1, [(chosen[0], chosen[1]), (chosen[2], chosen[3])])
+
+    def _chase(self, top: Value, ends: Value, furthest: Value) -> None:
+        """Chases a bulge from the end of the block up to `top`, shifted by an eigenvalue of the first two rows."""
         fn, d, e = top.fn, self.diagonal, self.beside
-        (ends, furthest), shift = self._block_end(top, floor), self._shift(top)
+        shift = d[top, 0] - e[top, 0] * diagonalising_tangent(d[top, 0], d[top + 1, 0], e[top, 0])
         # `lead` is the entry that the bulge is rotated into, and `owed` is still to be taken from the lower diagonal.
         sine, cosine, lead, owed = (fn.variable(shift.like(x).splat(shift.lanes)) for x in (0, 1, 0, 0))
         with fn.loop(0, furthest - top) as done:
@@ -181,20 +200,13 @@ class _Tridiagonal:
             d[i + 1, 0] = lower + moved
             for variable, value in ((sine, s), (cosine, c), (lead, multiply_add(c, change, -kept)), (owed, moved)):
                 variable.set(value)
-            self._rotate(i, s, c)
+            rotate_rows(self.basis, i, i + 1, s, c)
         d[top, 0] = d[top, 0] - owed.get()
         e[top, 0] = select(ends > top.to(S32), lead.get(), 0)
 
-    def _rotate(self, i: Value, sine: Value, cosine: Value) -> None:
-        if basis := self.basis:
-            with i.fn.loop(0, self.order, basis.form.columns) as j:
-                upper, lower = basis.vector(i, j), basis.vector(i + 1, j)
-                basis.at(i, j).store(multiply_add(upper, cosine, -(lower * sine)))
-                basis.at(i + 1, j).store(multiply_add(upper, sine, lower * cosine))
-
 
 def _rotation(bulge: Value, lead: Value, active: Value, form: Form) -> tuple[Value, Value, Value]:
-    """The sine and cosine that clear `bulge`, and what `lead` becomes."""
+    """The sine and cosine that clear `bulge`, and what `lead` becomes. The cosine is never negative."""
     square = multiply_add(lead, lead, bulge * bulge)
-    length, turns = sqrt(square), active & (square > power_of_range(form, _LEAST_ROTATED))
+    length, turns = with_sign(sqrt(square), lead + 0), active & (square > power_of_range(form, _LEAST_ROTATED))
     return select(turns, bulge / length, 0), select(turns, lead / length, 1), select(turns, length, lead)

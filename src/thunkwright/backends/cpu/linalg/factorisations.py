@@ -12,7 +12,7 @@ from typing import ClassVar
 from thunkwright.backends.cpu.algorithms.support import ceil_div, invoke, smaller
 from thunkwright.backends.cpu.linalg.matrices import MATRIX, Form, Index, Matrix
 from thunkwright.backends.cpu.linalg.methods import Method, Step
-from thunkwright.backends.cpu.linalg.pivots import first_largest, swap_rows
+from thunkwright.backends.cpu.linalg.rows import first_largest, swap_rows
 from thunkwright.backends.cpu.linalg.sweeps import Sweep
 from thunkwright.backends.cpu.linalg.tiles import Group, Scratch, copy
 from thunkwright.codegen.function import Function, Routine

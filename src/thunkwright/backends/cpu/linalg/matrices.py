@@ -5,6 +5,7 @@ Each algorithm is written once for both, in terms of a matrix's entries and vect
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from thunkwright.codegen.memory import Pointer
@@ -32,11 +33,11 @@ class Form:
     def columns(self) -> int:
         return 1 if self.across else self.lanes
 
-    def total(self, vector: Value) -> Value:
-        """The sum of its columns."""
+    def fold(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+        """Combines its columns into one entry."""
         while vector.lanes > self.problems:
             half = vector.lanes // 2
-            vector = vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half))
+            vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
         return vector
 
     def __str__(self) -> str:

@@ -1,11 +1,11 @@
 """QR factorisation, and the Q of its reflectors. Tiles are turned, so that a column is a row of vectors."""
 
-from thunkwright.backends.cpu.algorithms.support import ceil_div, smaller
+from thunkwright.backends.cpu.algorithms.support import ceil_div
 from thunkwright.backends.cpu.linalg.matrices import Form
 from thunkwright.backends.cpu.linalg.methods import Method, Step
-from thunkwright.backends.cpu.linalg.reflectors import Bundle, Tail, bundle_size, expand_reflectors, make_reflector
+from thunkwright.backends.cpu.linalg.reflectors import Bundle, bundle_size, expand_reflectors, factor_rows
 from thunkwright.backends.cpu.linalg.tiles import Group, Scratch
-from thunkwright.codegen.values import Value, select
+from thunkwright.codegen.values import Value
 from thunkwright.custom_calls import LapackPlan
 from thunkwright.target import Target
 
@@ -22,16 +22,7 @@ def qr(plan: LapackPlan, form: Form, target: Target) -> Method:
         return Bundle(size, bundle_tiles[0].matrix(group), bundle_tiles[1].matrix(group), length)
 
     def factor(group: Group, _: Value) -> None:
-        fn, a, taus, bundle = group.frame.fn, tile.read(group, 0), tau_tile.matrix(group), bundle_of(group)
-        with fn.loop(0, count, size) as first:
-            is_whole = first + size <= count
-            stop = select(is_whole, first + size, rows)  # those left over are applied one at a time
-            with fn.loop(first, smaller(first + size, count)) as k:
-                tau = taus[0, k] = make_reflector(a.part(k, 0), Tail(form, k, length))
-                bundle.put(k - first, a.part(k, 0), k, tau, first)
-                if size > 1:
-                    bundle.only(k - first).apply(a, k + 1, stop, k)
-            bundle.apply(a, stop, rows, first)
+        factor_rows(tile.read(group, 0), rows, tau_tile.matrix(group), count, bundle_of(group))
         tile.write(group, 1)
         tau_tile.write(group, 2)
 

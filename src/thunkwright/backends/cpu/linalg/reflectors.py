@@ -4,14 +4,15 @@ A reflector is `I - tau v v'`, where `v` is zero before its head and one there. 
 it cleared. To be applied, a few reflectors are written out in full, as a bundle.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from thunkwright.backends.cpu.algorithms.support import invoke, smaller
 from thunkwright.backends.cpu.linalg.matrices import MATRIX, Form, Index, Matrix
+from thunkwright.backends.cpu.linalg.rows import make_identity
+from thunkwright.backends.cpu.linalg.scaling import power_of_range
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.maths.floats import sqrt, with_sign
 from thunkwright.codegen.values import Value, any_lane, multiply_add, select
@@ -23,11 +24,6 @@ _REGISTERS_FOR_A_ROW = 8
 
 # As shares of the type's largest exponent: the range of a sum of squares that is safe, and the scale otherwise.
 _LEAST_SQUARE, _MOST_SQUARE, _RESCALE = -0.625, 0.75, 0.7
-
-
-def power_of_range(form: Form, share: float) -> float:
-    """The power of two whose exponent is that share of the largest."""
-    return 2.0 ** int(share * np.finfo(form.dtype.numpy).maxexp)
 
 
 def bundle_size(reflectors: int) -> int:
@@ -57,7 +53,7 @@ class Tail:
                 vector = row.vector(0, j)
                 for other, total in zip(others, totals, strict=True):
                     total.set(multiply_add(vector, other, total.get()))
-        return [[self.form.total(total.get()) for total in totals] for totals in sums]
+        return [[self.form.fold(operator.add, total.get()) for total in totals] for totals in sums]
 
     def subtract(self, rows: Sequence[Matrix], factors: Sequence[Sequence[Value]], others: Sequence[Matrix]) -> None:
         """Takes its own multiples of `others` from each row. A row may be repeated."""
@@ -95,7 +91,7 @@ def make_reflector(row: Matrix, tail: Tail) -> Value:
             vector = vector if factor is None else vector * factor
             total.set(multiply_add(vector, vector, total.get()))
         first = head if factor is None else head * factor
-        return multiply_add(first, first, form.total(total.get()))
+        return multiply_add(first, first, form.fold(operator.add, total.get()))
 
     square = fn.variable(sum_of_squares(None))
     small, large = square.get() < power_of_range(form, _LEAST_SQUARE), square.get() > power_of_range(form, _MOST_SQUARE)
@@ -161,31 +157,39 @@ class Bundle:
             tail.subtract(rows, factors, vectors)
 
 
+def factor_rows(a: Matrix, rows: int, taus: Matrix, count: int, bundle: Bundle) -> None:
+    """Clears the first `count` rows to the right of the diagonal, and keeps their reflectors there."""
+    fn, size = a.start.fn, bundle.size
+    with fn.loop(0, count, size) as first:
+        stop = select(first + size <= count, first + size, rows)  # those left over are applied one at a time
+        with fn.loop(first, smaller(first + size, count)) as k:
+            tau = taus[0, k] = make_reflector(a.part(k, 0), Tail(a.form, k, bundle.length))
+            bundle.put(k - first, a.part(k, 0), k, tau, first)
+            if size > 1:
+                bundle.only(k - first).apply(a, k + 1, stop, k)
+        bundle.apply(a, stop, rows, first)
+
+
 def expand_reflectors(a: Matrix, rows: int, taus: Matrix, count: int, bundle: Bundle, shift: int = 0) -> None:
     """Replaces the rows of `a` by the first columns of the product of the `count` reflectors that are kept there.
 
     That of row k has its head at column k + `shift`.
     """
-    fn, form = a.start.fn, a.form
-    zero, one = (fn.constant(form.dtype, number, form.lanes) for number in (0, 1))
-
-    def make_identity(start: Index, stop: Index) -> None:
-        with fn.loop(start, stop) as i, fn.loop(0, bundle.length, form.columns) as j:
-            a.at(i, j).store(a.by_side(j, i, zero, one, zero))
+    fn = a.start.fn
 
     def apply_before(stop: Value, part: Bundle) -> None:
         first = stop - part.size
         with fn.loop(0, part.size) as slot:
             k = stop - 1 - slot
             part.put(slot, a.part(k, 0), k + shift, taus[0, k], first + shift)
-        make_identity(first + shift, stop + shift)
+        make_identity(a, first + shift, stop + shift, bundle.length)
         part.apply(a, first + shift, rows, first + shift)
 
-    make_identity(count + shift, rows)
+    make_identity(a, count + shift, rows, bundle.length)
     whole = count - count % bundle.size
     for start, stop, part in ((whole, count, bundle.only(fn.index(0))), (0, whole, bundle)):
         if start < stop:
             with fn.loop(0, stop - start, part.size) as done:
                 apply_before(stop - done, part)
     if shift:
-        make_identity(0, shift)
+        make_identity(a, 0, shift, bundle.length)

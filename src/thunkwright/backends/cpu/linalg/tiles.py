@@ -98,6 +98,9 @@ class Tile:
 def copy(target: Matrix, source: Matrix, rows: Index, columns: Index, pads: bool) -> None:
     """Each has one step that is the constant 1. With `pads`, the target's rows are filled out to whole vectors."""
     form, fn = target.form, target.start.fn
+    if form.lanes == 1 and (target.row_step, source.row_step) == (1, 1) and columns == 1:
+        target.start.copy_from(source.start, rows)
+        return
     if form.lanes == 1 or target.start.dtype is not form.dtype:
         with fn.loop(0, rows) as row, fn.loop(0, columns) as column:
             target.at(row, column).store(source.at(row, column).load())
