@@ -148,10 +148,14 @@ class Schedule:
         vector.masked = self._target.has_masks and not in_registers
         vector.width = self._width(vector) if vector.masked else min(self._lanes, vector.extent)
         if vector in self.loops:
-            offsets = (store.offset for store in self._nest.stores)
-            woven = [self._woven(offset, _lane_stride(offset, vector, vector.width)) for offset in offsets]
-            free = [level for level in woven if level and level.var not in self._nest.ordered]
-            self.loops.sort(key=lambda level: (level is vector, level in free))
+            woven = self._woven_levels()
+            self.loops.sort(key=lambda level: (level is vector, level in woven))
+
+    def _woven_levels(self) -> list[Level]:
+        vector = self.vector
+        offsets = (store.offset for store in self._nest.stores)
+        levels = [self._woven(at, _lane_stride(at, vector, vector.width)) for at in offsets] if vector else []
+        return [level for level in levels if level and level.var not in self._nest.ordered]
 
     def _unroll(self, total_points: int) -> None:
         """Every copy of the body costs compile time, so a nest that does little work gets none."""
@@ -160,6 +164,8 @@ class Schedule:
         if vector_steps * self._body >= _WORTH_UNROLLING or (not vector and self._points <= _TOO_FEW_FOR_VECTORS):
             free = [level for level in self.loops if level.var not in self._nest.ordered]
             self._unroll_folds()
+            for level in self._woven_levels():  # before transposes use up the budget
+                self._grow(level, level.extent)
             self._unroll_transposes(free)
             self._unroll_short_loops(free)
             self._unroll_for_overlap(free, vector_steps)
