@@ -1,6 +1,7 @@
 """Each kind of loop against the interpreter, at sizes that leave tails, on each target that this machine runs."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -168,6 +169,30 @@ def test_byte_dots_over_their_whole_range(check, left, spec):
     extents, draw = {"b": 2, "m": 37, "k": 260, "n": 70}, np.random.default_rng(0)
     a, b = (draw.integers(-128, 128, [extents[letter] for letter in side]) for side in spec[:-5].split(","))
     check(functools.partial(jnp.einsum, spec, preferred_element_type=np.int32), a.astype(left), b.astype(np.int8))
+
+
+@pytest.mark.parametrize(("image", "taps"), [("NHWC", "HWIO"), ("NCHW", "OIHW"), ("CHWN", "IWHO")])
+@pytest.mark.parametrize(
+    ("left", "right", "channels"),
+    [(np.int8, np.int8, 12), (np.uint8, np.int8, 8), (np.int8, np.int8, 6), (ml_dtypes.bfloat16,) * 2 + (10,)],
+)
+def test_narrow_convolutions_over_their_whole_range(check, image, taps, left, right, channels):
+    extents, draw = {"N": 2, "C": channels, "I": channels, "O": 37}, np.random.default_rng(0)
+    x = draw.integers(-128, 128, [extents.get(letter, 11) for letter in image]).astype(left)
+    kernel = draw.integers(-128, 128, [extents.get(letter, 3) for letter in taps]).astype(right)
+    text = as_hlo(
+        lambda x, kernel: lax.conv_general_dilated(
+            x.astype(right),
+            kernel,
+            (1, 2),
+            ((1, 2), (0, 1)),
+            dimension_numbers=(image, taps, image),
+            preferred_element_type=np.int32 if right is np.int8 else np.float32,
+        ),
+        x,
+        kernel,
+    )
+    check(re.sub(r"s8(\S+ convert)", r"u8\1", text), x, kernel)  # JAX has no convolution of mixed types
 
 
 def test_the_holes_of_a_dilated_input_are_zeros_that_an_infinite_weight_turns_to_nan(check):

@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile
+from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile, sum_type
 from thunkwright.fusion.loops import definitions
 from thunkwright.fusion.loops.views import strides
-from thunkwright.ir import Builder, DType, Instr, ops
+from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.ir.dtypes import S8
 
 
 def _padded(b: Builder, op: ops.Convolution, x: Instr) -> tuple[ops.Convolution, Instr]:
@@ -19,9 +20,10 @@ def _padded(b: Builder, op: ops.Convolution, x: Instr) -> tuple[ops.Convolution,
     return dataclasses.replace(op, window=tuple(w._replace(low=0, high=0, base_dilation=1) for w in op.window)), x
 
 
-def _with_last(labels: ops.Dims, role: int) -> tuple[list[int], ops.Dims]:
-    """The order of dimensions that puts one role last, and the labels after that transpose."""
-    order = sorted(range(len(labels)), key=lambda d: d == labels[role])
+def _with_last(labels: ops.Dims, *roles: int) -> tuple[list[int], ops.Dims]:
+    """The order of dimensions that puts these roles last, and the labels after that transpose."""
+    last = [labels[role] for role in roles]
+    order = [d for d in range(len(labels)) if d not in last] + last
     return order, tuple(map(order.index, labels))
 
 
@@ -36,14 +38,14 @@ def as_matmul(operands: Operands, instr: Instr) -> Product | None:
     features = dims[labels.output[1]] // (op.feature_group_count * op.batch_group_count)
     minor = max((d for d, extent in enumerate(dims) if extent > 1), default=0)
 
-    def cycles(role: int, rows: int, columns: int) -> float:
+    def cycles(role: int, rows: int, columns: int, at_once: int = 1) -> float:
         if not is_worthwhile(rows, columns, depth):
             return math.inf
-        return size / columns * depth * operands.vectors(columns, x) + size * TRANSPOSING * (
-            labels.output[role] != minor
-        )
+        multiplying = size / columns * depth * operands.vectors(columns, x) / at_once
+        return multiplying + size * TRANSPOSING * (labels.output[role] != minor)
 
-    by_features, by_pixels = cycles(1, size // dims[labels.output[1]], features), math.inf
+    at_once = _steps_at_once(operands, op, x, instr.operands[1], sum_type(instr))
+    by_features, by_pixels = cycles(1, size // dims[labels.output[1]], features, at_once), math.inf
     row = max(range(2, len(dims)), key=labels.output.__getitem__, default=None)
     if row is not None and op.window[row - 2].stride == 1:
         by_pixels = 1.15 * cycles(row, features, dims[labels.output[row]])  # its loads are not aligned
@@ -53,19 +55,32 @@ def as_matmul(operands: Operands, instr: Instr) -> Product | None:
     return None if by_features == math.inf else lambda x, kernel, total: _along_features(operands, op, x, kernel, total)
 
 
+def _steps_at_once(operands: Operands, op: ops.Convolution, x: Instr, kernel: Instr, total: DType) -> int:
+    """Instructions that sum several steps take neighbouring channels."""
+    ungrouped = op.feature_group_count == op.batch_group_count == 1
+    return operands.steps_at_once(x, kernel, total, x.shape.dims[op.dim_labels.input[1]]) if ungrouped else 1
+
+
 def _along_features(operands: Operands, op: ops.Convolution, x: Instr, kernel: Instr, total: DType) -> Instr:
     b, labels, rank = operands.b, op.dim_labels, x.shape.rank
+    at_once = _steps_at_once(operands, op, x, kernel, total)
+    dtype, kernel_dtype = operands.dtypes(x, total, at_once)
     (kernel_order, kernel_labels), (order, output_labels) = _with_last(labels.kernel, 0), _with_last(labels.output, 1)
+    x_labels = labels.input
+    if at_once > 1:
+        kernel_order, kernel_labels = _with_last(labels.kernel, 1, 0)
+        x_order, x_labels = _with_last(labels.input, *range(2, rank), 1)
+        x = operands.contiguous(b.transpose(x, x_order))  # apart from the padding, which would make it a gather
+    op = dataclasses.replace(op, dim_labels=ops.ConvLabels(x_labels, kernel_labels, output_labels))
+    is_raised = at_once == 4 and x.shape.dtype is S8
+    op, x = _padded(b, op, x if is_raised else b.convert(x, dtype))
+    x = operands.raised(x) if is_raised else x
+    kernel = b.convert(b.transpose(kernel, kernel_order), kernel_dtype)
+    rows = op.infer([x.shape, kernel.shape], Shape(total)).size // kernel.shape.dims[-1]
     ungrouped = op.feature_group_count == op.batch_group_count == 1
-    channels_last = labels.input[1] == rank - 1 and kernel_labels[1] == rank - 2
-    dtype = operands.dtype(x, kernel, total, pairs_up=ungrouped and channels_last and x.shape.dims[-1] % 2 == 0)
-    result = op.infer([x.shape, kernel.shape], None)
-    op, x = _padded(b, op, b.convert(x, dtype))
-    kernel = b.convert(b.transpose(kernel, kernel_order), dtype)
-    rows = result.size // kernel.shape.dims[-1]
-    kernel = operands.packed(kernel, rank - 1, rows, total) if ungrouped else operands.contiguous(kernel)
-    op = dataclasses.replace(op, dim_labels=ops.ConvLabels(labels.input, kernel_labels, output_labels))
-    return _restored(b, operands.matmul(op, x if dtype is total else operands.contiguous(x), kernel, total), order)
+    packed = operands.packed(kernel, rank - 1, rows, total) if ungrouped else operands.contiguous(kernel)
+    product = operands.matmul(op, x if at_once == 1 else operands.contiguous(x), packed, total)
+    return _restored(b, operands.lowered(product, kernel, range(rank - 1), [rank - 1]) if is_raised else product, order)
 
 
 def _along_pixels(operands: Operands, op: ops.Convolution, row: int, x: Instr, kernel: Instr, total: DType) -> Instr:

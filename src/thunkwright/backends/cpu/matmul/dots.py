@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from thunkwright.backends.cpu.matmul import microkernel
 from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile, sum_type
 from thunkwright.fusion.loops.views import strides
 from thunkwright.ir import Builder, DType, Instr, Shape, ops
-from thunkwright.ir.dtypes import S8, S32, U8
+from thunkwright.ir.dtypes import S8
 
 _MOST_ALONG_DEPTH = 24  # rows or columns, which must stay in cache while the other operand passes
 _STEP_ALONG_DEPTH, _SUMMING_LANES = 1.3, 5  # cycles, for each element of the result
@@ -73,7 +72,7 @@ def _cycles_along_depth(operands: Operands, op: ops.Dot, left: Instr, right: Ins
     repays_copy = length >= _DEEP_ENOUGH_TO_COPY and copied * _USES_OF_A_COPY <= rows * columns
     if min(rows, columns) > _MOST_ALONG_DEPTH or (copied and not repays_copy):
         return math.inf
-    steps = operands.vectors(length, left) * _steps_at_once(operands, left, right, total)  # it does without those
+    steps = operands.vectors(length, left) * operands.steps_at_once(left, right, total)  # it does without those
     each = math.prod(outer) * steps * _STEP_ALONG_DEPTH + _SUMMING_LANES
     return rows * columns * each + copied * math.prod(outer) * length * TRANSPOSING
 
@@ -93,14 +92,6 @@ def _along_depth(b: Builder, op: ops.Dot, left: Instr, right: Instr, total: DTyp
     return b.add(plain, left, right, shape=plain.infer([left.shape, right.shape], Shape(total)))
 
 
-def _steps_at_once(operands: Operands, left: Instr, right: Instr, total: DType) -> int:
-    """How many steps of the depth one instruction can sum."""
-    are_bytes = left.shape.dtype in (S8, U8) and right.shape.dtype is S8
-    if are_bytes and total is S32 and microkernel.sums_four_bytes(operands.target):
-        return 4
-    return 1 if operands.dtype(left, right, total, pairs_up=True) is total else 2
-
-
 def _padded(b: Builder, x: Instr, dimension: int, extra: int) -> Instr:
     padding = tuple((0, extra * (d == dimension), 0) for d in range(x.shape.rank))
     return b.add(ops.Pad(padding), x, b.constant(0, x.shape.dtype))
@@ -112,16 +103,19 @@ def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: 
     summed, right_summed = (
         tuple(side) for side in zip(*sorted(pairs, key=lambda p: left_steps[p[0]] == 1), strict=True)
     )
-    at_once, length = _steps_at_once(operands, left, right, total), left.shape.dims[summed[-1]]
+    at_once, length = operands.steps_at_once(left, right, total), left.shape.dims[summed[-1]]
     if length % at_once and min(length, *dims[-2:]) >= _WORTH_PADDING:
         extra = -length % at_once
         left, right = _padded(b, left, summed[-1], extra), _padded(b, right, right_summed[-1], extra)
         left_steps, length = strides(left), length + extra
-    dtype = right_dtype = operands.dtype(left, right, total, pairs_up=length % 2 == 0)
-    if at_once == 4 and length % 4 == 0:
-        if left.shape.dtype is S8:
-            return _with_left_unsigned(operands, op, left, right)
-        dtype, right_dtype = U8, S8
+    at_once = operands.steps_at_once(left, right, total, length)
+    if at_once == 4 and left.shape.dtype is S8:
+        excessive, batch = _product(operands, op, operands.raised(left), right, total), op.rhs_batch_dims
+        free = op.rhs_free(right.shape.rank)
+        places = [*range(len(batch)), *range(len(dims) - len(free), len(dims))]
+        ordered = b.transpose(right, batch + free + right_summed)
+        return operands.lowered(excessive, ordered, range(len(places), right.shape.rank), places)
+    dtype, right_dtype = operands.dtypes(left, total, at_once)
     left_batch, free = op.lhs_batch_dims, op.lhs_free(left.shape.rank)
     rows = _size(left, free)
     if dtype is not total and left_steps[summed[-1]] != 1:
@@ -140,16 +134,3 @@ def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: 
     depth = tuple(range(right.shape.rank)[-1 - len(summed) : -1])
     product = ops.Dot(summed, depth, left_batch, tuple(range(len(left_batch))))
     return b.reshape(operands.matmul(product, b.convert(left, dtype), right, total), dims)
-
-
-def _with_left_unsigned(operands: Operands, op: ops.Dot, left: Instr, right: Instr) -> Instr:
-    """left . right = (left + 128) . right - 128 * sum(right), exactly, since integers wrap."""
-    b = operands.b
-    raised = b.add(ops.Xor(), b.convert(left, U8), b.full(left.shape.with_dtype(U8), 128))
-    product = _product(operands, op, raised, right, S32)
-    free = op.rhs_free(right.shape.rank)
-    ordered = b.transpose(b.convert(right, S32), op.rhs_batch_dims + free + op.rhs_contracting_dims)
-    sums = b.reduce(ordered, ops.Add(), 0, range(len(op.rhs_batch_dims + free), right.shape.rank))
-    excess = b.add(ops.Multiply(), sums, b.full(sums.shape, 128))
-    places = [*range(len(op.rhs_batch_dims)), *range(product.shape.rank - len(free), product.shape.rank)]
-    return b.add(ops.Subtract(), product, b.broadcast(excess, product.shape.dims, places))

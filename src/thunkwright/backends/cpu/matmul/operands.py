@@ -5,13 +5,14 @@ tiled layout, so it is shared, hoisted out of loops, and fused with what makes t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from thunkwright.backends.cpu.matmul import microkernel
 from thunkwright.fusion.loops import definitions, storage
 from thunkwright.fusion.loops.views import strides
-from thunkwright.ir import Builder, DType, Instr, Shape, dtypes, ops
+from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.ir.dtypes import S8, S32, U8
 from thunkwright.target import Target
 
 _MARK = '"matmul"'
@@ -29,7 +30,7 @@ def is_matmul(instr: Instr) -> bool:
 def sum_type(instr: Instr) -> DType:
     """The type of the micro-kernels' accumulators. A complex product is four real ones."""
     total = definitions.product_type(instr).real
-    return dtypes.S32 if total.is_integer and total.bits < 32 else total
+    return S32 if total.is_integer and total.bits < 32 else total
 
 
 def is_worthwhile(rows: int, columns: int, depth: int) -> bool:
@@ -53,9 +54,29 @@ class Operands:
     def vectors(self, columns: int, like: Instr) -> int:
         return -(-columns * max(like.shape.dtype.real.size, 4) // self.target.vector_bytes)
 
-    def dtype(self, left: Instr, right: Instr, total: DType, pairs_up: bool) -> DType:
-        paired = {microkernel.paired_type(x.shape.dtype, total, self.target) for x in (left, right)}
-        return (paired.pop() if pairs_up and len(paired) == 1 else None) or total
+    def steps_at_once(self, left: Instr, right: Instr, total: DType, length: int = 0) -> int:
+        """How many steps of the depth one instruction can sum, given the `length` of its innermost dimension."""
+        are_bytes = left.shape.dtype in (S8, U8) and right.shape.dtype is S8
+        if are_bytes and total is S32 and length % 4 == 0 and microkernel.sums_four_bytes(self.target):
+            return 4
+        first, second = (microkernel.paired_type(x.shape.dtype, total, self.target) for x in (left, right))
+        return 2 if first and first is second and length % 2 == 0 else 1
+
+    def dtypes(self, left: Instr, total: DType, at_once: int) -> tuple[DType, DType]:
+        """The types in which the micro-kernels take the operands."""
+        paired = microkernel.paired_type(left.shape.dtype, total, self.target) if at_once == 2 else None
+        return (U8, S8) if at_once == 4 else (paired or total, paired or total)
+
+    def raised(self, left: Instr) -> Instr:
+        """Signed bytes plus 128, since only the right operand may be signed. `lowered` then mends the product."""
+        return self.b.add(ops.Xor(), self.b.convert(left, U8), self.b.full(left.shape.with_dtype(U8), 128))
+
+    def lowered(self, product: Instr, right: Instr, summed: Sequence[int], places: Sequence[int]) -> Instr:
+        """left . right = (left + 128) . right - 128 * sum(right), exactly, since integers wrap."""
+        b = self.b
+        sums = b.reduce(b.convert(right, S32), ops.Add(), 0, sorted(summed))
+        excess = b.add(ops.Multiply(), sums, b.full(sums.shape, 128))
+        return b.add(ops.Subtract(), product, b.broadcast(excess, product.shape.dims, places))
 
     def contiguous(self, x: Instr) -> Instr:
         return x if strides(x)[-1] == 1 else self.b.add(ops.Copy(), x)
