@@ -23,7 +23,8 @@ _SHORT_LISTS: list[_Change] = [  # of a concatenation's pieces, a stack's rows a
     *((concatenate, name, 2) for name in ("_MOST_FUSED", "_MOST_FUSED_SMALL", "_SMALL_PIECES_PER_FUSION")),
     (stage, "_FEWEST_WOVEN_ROWS", 1),
     (scatter_runs, "_FEWEST_UPDATES", 2),
-    (scatter_runs, "_RUN", 4),
+    (scatter_runs, "_RUN", 9),
+    (scatter_runs, "_WORTH_STREAMS", 2),
 ]
 _SHORT_RUNS: list[_Change] = [
     (sums, "RUN", 4),  # the most steps that a matmul takes at once

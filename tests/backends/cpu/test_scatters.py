@@ -30,6 +30,16 @@ def test_the_last_update_to_a_place_wins(dims):
     agrees(lambda x, k, v: x.at[k].set(-v), whole_numbers(400), places(*dims, limit=400), values, guard_pages=True)
 
 
+@pytest.mark.parametrize("count", [2048, 2051, 4613])
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_sorted_updates_are_each_taken_once_in_a_sum_and_in_order_otherwise(count, is_computed):
+    def both(x, k, v):
+        at, v = x.at[k], v * v if is_computed else v
+        return at.add(v, wrap_negative_indices=False), at.set(v, wrap_negative_indices=False)
+
+    agrees(both, whole_numbers(40, 2), np.sort(places(count, limit=40)), whole_numbers(count, 2), guard_pages=True)
+
+
 def test_columns_share_their_places():
     operands = whole_numbers(5, 40), places(90, limit=40), whole_numbers(5, 90)
     agrees(lambda x, k, v: x.at[:, k].max(v * 2), *operands, guard_pages=True)

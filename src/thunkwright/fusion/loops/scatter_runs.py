@@ -1,5 +1,6 @@
-"""A scatter in runs. Updates must be applied one by one, but their places and values can be computed in vectors."""
+"""A scatter with small windows. Updates are applied one by one, but a run of them can be computed in vectors."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -26,14 +27,30 @@ from thunkwright.ir import dtypes, ops
 
 _RUN = 512  # updates, whose places and values stay in the nearest cache
 _FEWEST_UPDATES = 32
-_WIDE_WINDOW = 16  # elements, which fill vectors by themselves
+_STREAMS = 4
+_WORTH_STREAMS = 2048  # updates
+WIDE_WINDOW = 16  # elements, which fill vectors by themselves
 
 
 def is_worth_runs(nest: Nest, updates: Sequence[Expr]) -> bool:
-    window = math.prod(var.extent for var in nest.loops if var not in nest.ordered)
-    if window >= _WIDE_WINDOW or math.prod(var.extent for var in nest.ordered) < _FEWEST_UPDATES:
+    if math.prod(var.extent for var in nest.ordered) < _FEWEST_UPDATES:
         return False
     return _is_place_computed(nest.stores[0].offset) or any(map(_is_computed, updates))
+
+
+def stream_count(nest: Nest) -> int:
+    """From how many parts of the list to take updates in turn, if their order is free.
+
+    Neighbours often go to one place, as in a sorted segment sum, and each would wait for the store of the one before.
+    """
+    is_long = bool(nest.ordered) and nest.loops[len(nest.ordered) - 1].extent >= _WORTH_STREAMS
+    return _STREAMS if is_long else 1
+
+
+def interleaved(nest: Nest) -> Nest:
+    """The last two ordered loops, which count the streams and the steps along one, change places."""
+    *outer, stream, step = nest.loops[: len(nest.ordered)]
+    return dataclasses.replace(nest, loops=(*outer, step, stream, *nest.loops[len(nest.ordered) :]))
 
 
 def _is_computed(value: Expr) -> bool:

@@ -236,18 +236,35 @@ class StageLowering:
         return [clear, *covering(self.reduced, 0)]
 
     def _scatter_stages(self) -> list[BlockStage]:
-        whole = self._scatter()
-        if not scatter_runs.is_worth_runs(whole, self._updates()):
+        whole, update = self._scatter(), self.main.operands[-1]
+        # Of the whole window and not this block's part, so that the order of a sum does not depend on that.
+        if math.prod(update.shape.dims[d] for d in self._window_dims()) >= scatter_runs.WIDE_WINDOW:
             return [whole]
+        ordered = [d for d, i in enumerate(self.index) if i.variables & whole.ordered]
+        is_staged = scatter_runs.is_worth_runs(whole, self._updates())
+        streams = scatter_runs.stream_count(whole) if idioms.monoid(self.main.op.called[0]) else 1
 
         def stages(spans: list[Span]) -> list[BlockStage]:
             part = dataclasses.replace(self, spans=spans)
+            length, rest = divmod(spans[ordered[-1]][1], streams) if streams > 1 else (0, 0)
+            if length > 1 and rest:
+                halves = part._cut(ordered[-1], [0, length * streams, length * streams + rest])
+                return [stage for half in halves for stage in stages(half.spans)]
+            if length > 1:
+                part._restart({ordered[-1]: length})
             run = scatter_runs.Run(self.plan.roots[0], part.loops)
-            applying = part._scatter(run)
-            return [*run.stages, applying]
+            applying = part._scatter(run if is_staged else None)
+            return [*run.stages, scatter_runs.interleaved(applying) if length > 1 else applying]
 
-        ordered = [d for d, i in enumerate(self.index) if i.variables & whole.ordered]
-        return scatter_runs.in_runs(self.spans, ordered, stages)
+        return scatter_runs.in_runs(self.spans, ordered, stages) if is_staged else stages(self.spans)
+
+    def _window_dims(self) -> list[int]:
+        """A window dimension that the indices do not move is left out if it lies outside them in memory."""
+        op = self.main.op
+        assert isinstance(op, ops.Scatter)
+        last_index = max((d for d in range(len(self.index)) if d not in op.update_window_dims), default=-1)
+        outer = [d for d in idioms.disjoint_update_dims(self.main) if d < last_index]
+        return [d for d in op.update_window_dims if d not in outer]
 
     def _updates(self) -> list[Expr]:
         return [self.reader.read(x, self.index) for x in self.main.operands[len(self.roots) + 1 :]]
@@ -266,10 +283,7 @@ class StageLowering:
             values: list[Expr] = [Apply(monoid_of(instr), dtype, present[0], converted(updates[0], dtype))]
         else:
             values = definitions.apply_reducer(instr.op.to_apply, [*present, *updates])
-        # A window dimension that the indices do not move may stay outside them, where memory has it.
-        last_index = max((d for d in range(len(index)) if d not in instr.op.update_window_dims), default=-1)
-        outer = [d for d in idioms.disjoint_update_dims(instr) if d < last_index]
-        window = frozenset().union(*(index[d].variables for d in instr.op.update_window_dims if d not in outer))
+        window = frozenset().union(*(index[d].variables for d in self._window_dims()))
         loops = sorted(self.loops, key=lambda var: var in window)
         stores = tuple(Store(old.buffer, offset, value) for old, value in zip(present, values, strict=True))
         return Nest(tuple(loops), stores, frozenset(loops) - window, fits)

@@ -34,12 +34,13 @@ class NestEmitter(ExpressionEmitter):
                 self.addressing.store_all(self.pointers(buffer), values)
 
         def guarded(points: list[Point]) -> None:
-            guard: AbstractContextManager[None] = nullcontext()
-            if nest.condition:
-                self.evaluate([nest.condition], points)
-                guard = self.scoped(self.fn.when(self.value(nest.condition, points[0])))
-            with guard:
-                self.sweep(schedule.loops[len(ordered) :], points, store)
+            for point in points:
+                guard: AbstractContextManager[None] = nullcontext()
+                if nest.condition:
+                    self.evaluate([nest.condition], [point])
+                    guard = self.scoped(self.fn.when(self.value(nest.condition, point)))
+                with guard:
+                    self.sweep(schedule.loops[len(ordered) :], [point], store)
 
         self.sweep(ordered, [{}], guarded)
 

@@ -178,7 +178,9 @@ class Schedule:
         if math.prod(level.steps for level in free) <= _STEPS_IN_REGISTERS and self._points <= _POINTS_IN_REGISTERS:
             for level in free:
                 self._grow(level, level.steps)
-        for level in free[-2:]:
+        ordered = [level for level in self.loops if level not in free]
+        streams = ordered[-1:] if self._nest.condition and len(ordered) > 1 else []  # of a scatter
+        for level in free[-2:] + streams:
             if level is not self.vector and level.extent <= _SHORT_LOOP:
                 self._grow(level, level.extent)
 
