@@ -232,3 +232,8 @@ def test_a_gather_within_rows_fetches_the_next_row_without_reading_past_the_last
 def test_gathers_from_small_tables_and_of_short_rows(check, table, dtype):
     picks = np.random.default_rng(0).integers(-table[0] - 2, table[0] + 2, 5003, np.int32)
     check(lambda x, k: x[k], whole_numbers(*table, dtype=dtype), picks)
+
+
+def test_gathers_of_the_fields_of_one_row(check):
+    picks = np.random.default_rng(0).integers(-52, 52, 5003, np.int32)
+    check(lambda x, k: x[k, 0] * x[k, 1] - x[k, 3], whole_numbers(50, 4), picks)

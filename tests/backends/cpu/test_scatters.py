@@ -30,7 +30,7 @@ def test_the_last_update_to_a_place_wins(dims):
     agrees(lambda x, k, v: x.at[k].set(-v), whole_numbers(400), places(*dims, limit=400), values, guard_pages=True)
 
 
-@pytest.mark.parametrize("count", [2048, 2051, 4613])
+@pytest.mark.parametrize("count", [256, 259, 4613])
 @pytest.mark.parametrize("is_computed", [False, True])
 def test_sorted_updates_are_each_taken_once_in_a_sum_and_in_order_otherwise(count, is_computed):
     def both(x, k, v):

@@ -61,6 +61,7 @@ class ExpressionEmitter:
         self.sources: dict[KernelBuffer, Pointer] = {}  # for loads, which may be hoisted if nothing writes there
         self.fold_levels: dict[Fold, list[Level]] = {}
         self.prefetches: dict[Load, list[Affine]] = {}  # offsets to fetch beside a load
+        self.fields: dict[Load, list[Load]] = {}  # gathers that are made together
         self._user_counts = Counter[Expr]()
 
     def prepare(self, nodes: list[Expr], written: list[KernelBuffer]) -> None:
@@ -155,10 +156,9 @@ class ExpressionEmitter:
         if type(node) is Apply:
             return [[elements.apply(node.op, [self.value(x, p) for x in node.inputs], node.dtype)] for p in points]
         if type(node) is Load:
-            offsets = [self.resolve(node.offset, point) for point in points]
             ahead = [self.resolve(offset, point) for offset in self.prefetches.get(node, ()) for point in points]
             self.addressing.prefetch_all(self.sources[node.buffer], ahead)
-            return [[x] for x in self.addressing.load_all(self.sources[node.buffer], node.buffer.size, offsets)]
+            return [[x] for x in self._load(node, points)]
         if type(node) is Const:
             return [[self.fn.element(node.value)]]
         if type(node) is Pick:
@@ -168,6 +168,14 @@ class ExpressionEmitter:
         if type(node) is Where:
             return [[x] for x in self._where(node, points)]
         return [[self.addressing.number(self.resolve(node.indices[0], point), node.dtype)] for point in points]
+
+    def _load(self, node: Load, points: list[Point]) -> list[Value]:
+        others = [(field, point) for field in self.fields.get(node, ()) if field is not node for point in points]
+        offsets = [self.resolve(load.offset, point) for load, point in [*((node, p) for p in points), *others]]
+        values = self.addressing.load_all(self.sources[node.buffer], node.buffer.size, offsets)
+        for (field, point), value in zip(others, values[len(points) :], strict=True):
+            self.assume(field, point, [value])
+        return values[: len(points)]
 
     def _where(self, node: Where, points: list[Point]) -> list[Value]:
         conditions = [self._condition(node, point) for point in points]

@@ -28,7 +28,7 @@ from thunkwright.ir import dtypes, ops
 _RUN = 512  # updates, whose places and values stay in the nearest cache
 _FEWEST_UPDATES = 32
 _STREAMS = 4
-_WORTH_STREAMS = 2048  # updates
+_WORTH_STREAMS = 256  # updates
 WIDE_WINDOW = 16  # elements, which fill vectors by themselves
 
 

@@ -23,7 +23,7 @@ class NestEmitter(ExpressionEmitter):
     def nest(self, nest: Nest, repeats: int) -> None:
         schedule = Schedule(nest, self.fn.target, repeats)
         self.prepare(schedule.nodes, [store.buffer for store in nest.stores])
-        self.fold_levels, self.prefetches = schedule.folds, schedule.prefetches()
+        self.fold_levels, self.prefetches, self.fields = schedule.folds, schedule.prefetches(), schedule.fields()
         ordered = [level for level in schedule.loops if level.var in nest.ordered]
 
         def store(points: list[Point]) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from thunkwright.codegen.nests.addressing import GATHERED_ROW, SHUFFLED_STRIDE
 from thunkwright.codegen.nests.levels import Level, merged_levels, weight
 from thunkwright.fusion.loops.index import Affine, Lookup, Var
-from thunkwright.fusion.loops.nodes import Fold, Load, Nest, Where, in_order, lookups
+from thunkwright.fusion.loops.nodes import Fold, KernelBuffer, Load, Nest, Where, in_order, lookups
 from thunkwright.ir import Computation, dtypes
 from thunkwright.target import Target
 
@@ -65,6 +65,14 @@ class Schedule:
             if load.offset.stride(vector.var) == 1:
                 found[load] = [load.offset + 2 * vector.unroll * vector.width]
         return found
+
+    def fields(self) -> dict[Load, list[Load]]:
+        """Gathers from one short row, as of a point's coordinates, each with all of those."""
+        rows: dict[tuple[KernelBuffer, Affine], list[Load]] = {}
+        for load in self.nodes:
+            if isinstance(load, Load) and self.vector and any(self.vector.var in x.variables for x in load.inputs):
+                rows.setdefault((load.buffer, load.offset - load.offset.constant), []).append(load)
+        return {load: row for row in rows.values() if len(row) <= GATHERED_ROW for load in row}
 
     def _next_row(self, load: Load, vector: Level) -> list[Affine]:
         """For a gather that picks from all over one row after another: this vector's share of the next row."""
