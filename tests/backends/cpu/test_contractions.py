@@ -148,3 +148,28 @@ def test_resizing_an_image_and_its_gradient():
         return y, pull_back(y)
 
     assert holds(check(both, whole_numbers(100, 200, 3), tolerance=1e-4), ops.Conditional)
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        lambda k, w: jnp.diag(w),
+        lambda k, w: jax.nn.one_hot(k, 40) * w[:, None],
+        lambda k, w: jnp.where(k[:, None] == np.arange(40), w[:, None], 0),
+        lambda k, w: jax.nn.one_hot(k.reshape(5, 8), 40).reshape(40, 40),
+    ],
+)
+@pytest.mark.parametrize("finite", [True, False])
+def test_one_hots_that_are_weighted_or_reshaped(matrix, finite):
+    labels, weights, x = (np.arange(40, dtype=np.int32) * 7) % 43, whole_numbers(40), whole_numbers(40, 9)
+    if not finite:
+        weights[3], x = np.inf, with_special_values(x)
+    for transposed in (False, True):
+        spec = "vl,vn->ln" if transposed else "lv,vn->ln"
+        executable = check(lambda k, w, x, spec=spec: jnp.einsum(spec, matrix(k, w), x), labels, weights, x)
+        assert not holds(executable, ops.Dot)
+
+
+def test_bytes_as_labels_of_all_their_classes():
+    labels = np.arange(256, dtype=np.uint8)[::-1]
+    assert not holds(check(lambda k, x: jax.nn.one_hot(k, 256) @ x, labels, whole_numbers(256, 3)), ops.Dot)

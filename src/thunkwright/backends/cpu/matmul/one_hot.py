@@ -22,8 +22,12 @@ index_by_labels = Rules("index_by_labels")
 
 
 class _OneHot(NamedTuple):
-    labels: Instr  # with the dimensions of the one-hot, and the same all along `classes`
+    """`labels` and `weights` have the dimensions of the one-hot, and are the same all along `classes`."""
+
+    labels: Instr
     classes: int
+    weights: Instr | None = None  # what stands in place of the ones
+    weighs_zeros: bool = False  # the zeros are multiplied by the weights too
 
 
 def _condition(x: Instr) -> Instr:
@@ -36,19 +40,49 @@ def _condition(x: Instr) -> Instr:
     return x
 
 
-def _as_one_hots(x: Instr) -> list[_OneHot]:
-    """An identity matrix is one in two ways."""
-    test = _condition(x)
+def _comparing(test: Instr) -> list[_OneHot]:
+    """The one-hots that a condition is. An identity matrix is one in two ways."""
     if not (isinstance(test.op, ops.Compare) and test.op.direction == "EQ" and test.operands[0].shape.dtype.is_integer):
         return []
     found = []
     for counter, labels in (test.operands, test.operands[::-1]):
-        classes, along = iota_dimension(counter), iota_dimension(labels)
-        varying = as_rearranged(labels)[1].values() if along is None else (along,)
-        if classes is not None and classes not in varying:
-            most = min(integer_range(counter.shape.dtype)[1], integer_range(S32)[1] - 1)
-            found += [_OneHot(labels, classes)] * (_FEWEST_CLASSES <= x.shape.dims[classes] <= most)
+        classes = iota_dimension(counter)
+        if classes is not None and not _varies(labels, classes):
+            most = min(integer_range(counter.shape.dtype)[1] + 1, integer_range(S32)[1] - 1)
+            found += [_OneHot(labels, classes)] * (_FEWEST_CLASSES <= test.shape.dims[classes] <= most)
     return found
+
+
+def _varies(x: Instr, dimension: int) -> bool:
+    along = iota_dimension(x)
+    return dimension in as_rearranged(x)[1].values() if along is None else dimension == along
+
+
+def _as_one_hots(b: Builder, x: Instr) -> list[_OneHot]:
+    test = _condition(x)
+    if isinstance(test.op, ops.Reshape):
+        inner = _comparing(_condition(test.operands[0]))
+        return [moved for one_hot in inner for moved in _reshaped(b, one_hot, x.shape.dims)]
+    match x:
+        case Instr(ops.Select(), [chooses, weights, zero]) if test is x and uniform(zero) == 0:
+            found = [one_hot._replace(weights=weights) for one_hot in _comparing(chooses)]
+        case Instr(ops.Multiply(), factors):
+            found = [
+                one_hot._replace(weights=weights, weighs_zeros=True)
+                for ones, weights in (factors, factors[::-1])
+                for one_hot in _comparing(_condition(ones))
+            ]
+        case _:
+            return _comparing(test)
+    return [one_hot for one_hot in found if one_hot.weights and not _varies(one_hot.weights, one_hot.classes)]
+
+
+def _reshaped(b: Builder, one_hot: _OneHot, dims: ops.Dims) -> list[_OneHot]:
+    """Empty, unless the reshape keeps the dimension of the classes."""
+    before, classes = one_hot.labels.shape.dims, one_hot.classes
+    place = math.prod(before[:classes]), before[classes]
+    kept = [d for d, size in enumerate(dims) if (math.prod(dims[:d]), size) == place]
+    return [_OneHot(b.reshape(one_hot.labels, dims), d) for d in kept]
 
 
 def _as_matrices(x: Array, *roles: ops.Dims) -> Array:
@@ -62,10 +96,10 @@ def dot_with_one_hot(b: Builder, instr: Instr) -> Instr | None:
     assert isinstance(op, ops.Dot)
     if total is PRED or total.is_complex or instr.shape.size * definitions.reduction_size(instr) < _FEWEST_PRODUCTS:
         return None
-    for one_hot in _as_one_hots(lhs):
+    for one_hot in _as_one_hots(b, lhs):
         if result := _product(op, one_hot, Array(b, rhs), instr):
             return result.reshape(instr.shape.dims).instr
-    for one_hot in _as_one_hots(rhs):
+    for one_hot in _as_one_hots(b, rhs):
         if result := _product(op.swapped, one_hot, Array(b, lhs), instr):
             return result.transpose([0, 2, 1]).reshape(instr.shape.dims).instr
     return None
@@ -84,24 +118,31 @@ def _product(op: ops.Dot, one_hot: _OneHot, other: Array, instr: Instr) -> Array
         pays = free == (one_hot.classes,) and (count <= sums.RUN or total is not F64)
     if not pays:
         return None
-    labels = Array(other.b, other.b.slice(one_hot.labels, one_hot.classes, 0, 1))
-    labels = _as_matrices(labels, op.lhs_batch_dims, (*listed, one_hot.classes))
-    labels = where((labels >= 0) & (labels < classes), labels.to(S32), classes)
+
+    def per_label(x: Instr) -> Array:
+        first = Array(other.b, other.b.slice(x, one_hot.classes, 0, 1))
+        return _as_matrices(first, op.lhs_batch_dims, (*listed, one_hot.classes))
+
+    labels = per_label(one_hot.labels)
+    labels = where((labels >= 0) & (labels <= classes - 1), labels.to(S32), classes)
     rows = _as_matrices(other, op.rhs_batch_dims, op.rhs_contracting_dims, op.rhs_free(other.rank)).to(total)
+    terms = rows
     if gathers:
-        result = _gathered(rows, labels)
-        wanted, given = labels.broadcast(result.dims, [0, 1]), rows.iota(1)
+        terms = rows.build(ops.Gather((2,), (1,), (1,), 2, (1, 1, rows.dims[2]), (0,), (0,)), labels)
+    zeros = terms.like(0)  # what the one-hot has beside each label
+    if one_hot.weights:
+        weights = per_label(one_hot.weights).to(total).broadcast(terms.dims, [0, 1])
+        terms, zeros = terms * weights, zeros * weights if one_hot.weighs_zeros else zeros
+    spread = labels.broadcast(terms.dims, [0, 1])
+    if gathers:
+        result = where(spread < classes, terms, 0) + (zeros + 0)  # a sum is never -0
+        wanted, given = spread, rows.iota(1)
     else:
-        result = _scattered(rows, labels, classes)
-        wanted, given = result.iota(1), labels.broadcast(rows.dims, [0, 1])
+        result, rows = _scattered(terms, labels, classes), rows + zeros
+        wanted, given = result.iota(1), spread
     if total.is_float:
         result = where(_skips_nan(rows, given, wanted), math.nan, result)
     return result.to(instr.shape.dtype)
-
-
-def _gathered(table: Array, labels: Array) -> Array:
-    rows = table.build(ops.Gather((2,), (1,), (1,), 2, (1, 1, table.dims[2]), (0,), (0,)), labels)
-    return where((labels < table.dims[1]).broadcast(rows.dims, [0, 1]), rows + 0, 0)  # a sum is never -0
 
 
 def _scattered(rows: Array, labels: Array, classes: int) -> Array:
