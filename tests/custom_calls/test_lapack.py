@@ -131,6 +131,15 @@ def test_tiny_lu_is_unrolled_with_the_same_pivots(dims):
     assert "custom-call" not in str(check(linalg.lu, [a], "cpu").module)
 
 
+def test_one_library_call_feeds_the_next_without_a_copy():
+    def solve(a, b):
+        return jax.scipy.linalg.cho_solve((a, True), b)
+
+    exe = check(solve, [definite(np.complex128, 9), matrices(np.complex128, 9, 4)], "cpu")
+    first, second = (x for x in exe.module.entry.instructions if x.op.opcode == "custom-call")
+    assert second.operands[1] is first
+
+
 def test_tiny_cholesky_is_unrolled():
     a = definite(np.float32, 19, 4)
     a[3, 2, 2] = -1

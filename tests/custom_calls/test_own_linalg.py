@@ -217,7 +217,7 @@ def singular_values(a):
 
 
 @machines
-@pytest.mark.parametrize("dims", [(1, 1), (3, 3), (2, 5, 40), (21, 9, 4), (9, 31, 32)])
+@pytest.mark.parametrize("dims", [(1, 1), (3, 3), (2, 5, 40), (21, 9, 4), (9, 20, 32)])
 def test_singular_values(dims, dtype, cpu):
     a, limits = random(dtype, *dims), np.finfo(dtype)
     if a.ndim == 3 and len(a) > 8:

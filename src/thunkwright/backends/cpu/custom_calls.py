@@ -66,7 +66,8 @@ def _transposed_call(b: Builder, plan: LapackPlan, instr: Instr) -> list[Instr]:
     rank = len(plan.batch)
 
     def transposed(x: Instr) -> Instr:
-        return b.transpose(x, [*range(rank), *reversed(range(rank, x.shape.rank))])
+        order = (*range(rank), *reversed(range(rank, x.shape.rank)))
+        return x.operands[0] if x.op == ops.Transpose(order) else b.transpose(x, order)  # as between two calls
 
     assert isinstance(instr.op, ops.CustomCall)
     op = replace(instr.op, custom_call_target=f"lapack_{plan.routine}_transposed")

@@ -4,6 +4,7 @@ from thunkwright.backends.cpu.algorithms.support import first_lanes, smaller, ve
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, select
+from thunkwright.ir.dtypes import PRED
 
 
 @vector_routine
@@ -28,6 +29,26 @@ def transpose(
         row += select(ragged_target, lanes, target_stride)
     with fn.when(ragged_target, rare=True), fn.loop(0, smaller(columns, lanes)) as i:
         (target + i * target_stride).store((padded + i * lanes).load(lanes), first_lanes(smaller(width, lanes), lanes))
+
+
+@vector_routine
+def transpose_with_masks(
+    fn: Function, lanes: int, source: Pointer, source_stride: Value, rows: Value, columns: Value,
+    target: Pointer, target_stride: Value, width: Value,
+) -> None:  # fmt: skip
+    """The same. Where masks are cheap, it is faster on a ragged square, and a little slower on a whole one."""
+    read, written = (first_lanes(smaller(count, lanes), lanes) for count in (columns, width))
+    vectors = [fn.variable(fn.constant(source.dtype, 0, lanes)) for _ in range(lanes)]
+    with fn.repeat() as leave_if:
+        for i, variable in enumerate(vectors):
+            variable.set((source + source_stride * i).load(lanes, read))
+            leave_if(rows <= i + 1)
+        leave_if(fn.constant(PRED, True))
+    with fn.repeat() as leave_if:
+        for i, vector in enumerate(_transposed([variable.get() for variable in vectors])):
+            (target + target_stride * i).store(vector, written)
+            leave_if(columns <= i + 1)
+        leave_if(fn.constant(PRED, True))
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:

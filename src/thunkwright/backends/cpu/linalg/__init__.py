@@ -19,14 +19,21 @@ from thunkwright.target import Target
 __all__ = ["implement", "takes"]
 
 _LONGEST_SUM = 1 << 14  # down a column, so that each lane has few terms
+_SHORT_COLUMN = 256
 _FEW_PROBLEMS = 8
-_MOST_ROTATED_ROWS, _MOST_ROTATED_ROWS_ALONE, _LONGEST_ROTATED_ROW = 32, 5, 64
+_MOST_ROTATED_ROWS, _MOST_ROTATED_ROWS_ALONE, _LONGEST_ROTATED_ROW = 20, 5, 64
 _LARGEST_FOR_EIGENVALUES = 200  # order
 
 
 def _up_to(order: int) -> Callable[[LapackPlan], bool]:
     """As many entries as a square matrix of that order. Beyond it, the library's blocking and threads win."""
     return lambda plan: math.prod(plan.dims(0)) <= order**2 and max(plan.dims(0)) <= _LONGEST_SUM
+
+
+def _is_small_lu(plan: LapackPlan) -> bool:
+    """We go down a column an entry at a time, which costs too much beside the rest if the matrix is tall."""
+    rows, columns = plan.dims(0)
+    return _up_to(2048)(plan) and rows <= max(_SHORT_COLUMN, 2 * columns)
 
 
 def _is_small_eigenproblem(plan: LapackPlan) -> bool:
@@ -50,7 +57,7 @@ class _Routine(NamedTuple):
 
 
 _ROUTINES = {
-    "getrf": _Routine(factorisation, _up_to(2048)),
+    "getrf": _Routine(factorisation, _is_small_lu),
     "potrf": _Routine(factorisation, _up_to(2048)),
     "trsm": _Routine(triangular_solve, _up_to(4096)),
     "geqrf": _Routine(qr, _up_to(768)),

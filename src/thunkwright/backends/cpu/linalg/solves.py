@@ -18,7 +18,7 @@ def triangular_solve(plan: LapackPlan, form: Form, target: Target) -> Method:
     transposes = (plan.letter("trans_x", "NTC") != "N") != from_right
     is_lower = (plan.letter("uplo", "LU") == "L") != transposes
     unit_diagonal = plan.letter("diag", "NU") == "U"
-    wide = Sweep.widest(form, order, target).at_most(count)
+    wide = Sweep.widest(form, order, target).at_most(count).evened(order)
     whole, left_over = divmod(count, wide.columns)
     scratch = Scratch(form)
 

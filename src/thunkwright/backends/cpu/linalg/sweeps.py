@@ -39,6 +39,10 @@ class Sweep:
     def at_most(self, columns: int) -> "Sweep":
         return replace(self, vectors=min(self.vectors, ceil_div(columns, self.form.columns)))
 
+    def evened(self, order: int) -> "Sweep":
+        """With as few repeated rows as can be, for a solve of that order."""
+        return replace(self, rows=ceil_div(order, ceil_div(order, self.rows)))
+
     def __str__(self) -> str:
         return f"{self.form}_{self.rows}x{self.vectors}{'_apart' * self.sums_apart}"
 

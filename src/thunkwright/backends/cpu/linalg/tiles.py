@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from thunkwright.backends.cpu.algorithms.support import ceil_div, each_vector, invoke, smaller
-from thunkwright.backends.cpu.algorithms.transposes import transpose
+from thunkwright.backends.cpu.algorithms.transposes import transpose, transpose_with_masks
 from thunkwright.backends.cpu.linalg.matrices import Form, Index, Matrix
 from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.kernel import ALIGNMENT, Frame
@@ -124,7 +124,12 @@ def _copier(form: Form, turns: bool, pads: bool) -> Routine:
             with fn.loop(0, rows, lanes) as i, fn.loop(0, columns, lanes) as j:
                 block, turned = source + i * source_step + j, target + j * target_step + i
                 width = lanes if pads else smaller(rows - i, lanes)
-                transpose(block, source_step, rows - i, columns - j, turned, target_step, width)
+                square = block, source_step, rows - i, columns - j, turned, target_step, width
+                is_ragged = smaller(rows - i, columns - j) < lanes
+                with fn.when(is_ragged):
+                    (transpose_with_masks if fn.target.has_masks else transpose)(*square)
+                with fn.when(~is_ragged):
+                    transpose(*square)
             return
         with fn.loop(0, rows) as i:
             for j, mask in each_vector(fn, columns, lanes):
