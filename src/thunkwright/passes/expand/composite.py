@@ -87,3 +87,11 @@ def expand_bitcast_convert(b: Builder, instr: Instr) -> Instr | None:
         pieces = [bits[..., i] << i * source.bits for i in range(x.dims[-1])]
         bits = functools.reduce(operator.or_, pieces)
     return (bits.to(word).to(dtype) if dtype is dtypes.PRED else bits.to(word).view(dtype)).instr
+
+
+def drop_backend_config(b: Builder, instr: Instr) -> Instr | None:
+    """A module that was compiled before may say how another back end ran this op."""
+    if "backend_config" not in instr.attributes:
+        return None
+    instr.attributes = {key: text for key, text in instr.attributes.items() if key != "backend_config"}
+    return instr

@@ -64,3 +64,10 @@ def test_a_few_computed_columns_are_one_loop(columns, cpu):
     operands = pieces([(5, 203)] * 2)
     agrees(stack, *operands, threads=3, cpu=cpu, guard_pages=True)
     assert compiler.emit(as_hlo(stack, *operands), "loops", threads=1).count("for i0") == 1
+
+
+def test_another_back_end_can_take_the_optimised_module():
+    operands = pieces([(130,)] * 17)
+    executable = agrees(lambda *xs: jnp.stack(xs), *operands)
+    assert is_copied(executable)
+    agrees(str(executable.module), *operands, backend="cuda-sim")
