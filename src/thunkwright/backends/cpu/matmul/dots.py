@@ -11,6 +11,7 @@ from thunkwright.ir.dtypes import S8
 _MOST_ALONG_DEPTH = 24  # rows or columns, which must stay in cache while the other operand passes
 _STEP_ALONG_DEPTH, _SUMMING_LANES = 1.3, 5  # cycles, for each element of the result
 _DEEP_ENOUGH_TO_COPY, _USES_OF_A_COPY = 32, 32  # for an operand to be transposed for such loops
+_MOST_COPIED = 16  # rows or columns; with more, the micro-kernels are as fast and need no copy
 _HIDE_A_SHORT_PANEL = 4  # whole panels
 _WORTH_PADDING = 32  # rows, columns and steps, from which whole groups of steps repay a copy of the operands
 
@@ -70,7 +71,7 @@ def _cycles_along_depth(operands: Operands, op: ops.Dot, left: Instr, right: Ins
     sides = (left, op.lhs_contracting_dims, rows), (right, op.rhs_contracting_dims, columns)
     copied = sum(count for x, summed, count in sides if not _is_along_depth(x, summed))
     repays_copy = length >= _DEEP_ENOUGH_TO_COPY and copied * _USES_OF_A_COPY <= rows * columns
-    if min(rows, columns) > _MOST_ALONG_DEPTH or (copied and not repays_copy):
+    if min(rows, columns) > _MOST_ALONG_DEPTH or copied > (_MOST_COPIED if repays_copy else 0):
         return math.inf
     steps = operands.vectors(length, left) * operands.steps_at_once(left, right, total)  # it does without those
     each = math.prod(outer) * steps * _STEP_ALONG_DEPTH + _SUMMING_LANES
