@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from thunkwright.fusion import costs, reasons
 from thunkwright.fusion.loops import definitions, idioms
-from thunkwright.fusion.loops.index import Affine, Guarded, Index, Remainder, Var
+from thunkwright.fusion.loops.index import Affine, Guarded, Index, Quotient, Remainder, Var
 from thunkwright.fusion.loops.nodes import Expr
 from thunkwright.fusion.loops.plan import StageKind, is_unfused
 from thunkwright.fusion.loops.stage import loop_dims, main_instr
@@ -198,6 +198,9 @@ class StageFinder:
         source = instr.operands[0]
         if source in self.overwriters and 2 * size <= source.shape.size:
             return reasons.READ_BEFORE_UPDATE  # read later, it would keep the whole array from being updated in place
+        is_flat = isinstance(op, (ops.Elementwise, ops.Reshape, ops.Slice, ops.DynamicSlice, ops.Broadcast))
+        if size > 64 and not is_flat and any(_is_tangled(stage, index) for stage, index in uses):
+            return reasons.TANGLED
         if size > 64 and _is_slow_to_read(instr):
             rereads = [count for (stage, _), count in uses.items() if stage.kind != "matmul"]
             # No loop can be split to undo a division of a guarded index, so every lane would need its own address.
@@ -288,6 +291,17 @@ def _is_slow_to_read(instr: Instr) -> bool:
         kept = [source for source, size in zip(op.dimensions, dims, strict=True) if size > 1]
         return kept[-1] != max(kept)
     return isinstance(op, ops.Pad | ops.Concatenate | ops.Gather)
+
+
+def _is_tangled(stage: Stage, index: Index) -> bool:
+    """Whether an index divides the stage's last loop where no split of that loop can undo it."""
+    last = next((var for var in reversed(stage.variables[: len(stage.dims)]) if var.extent > 1), None)
+    divisions = (atom for i in index for atom in i.terms if isinstance(atom, Quotient | Remainder))
+    return any(
+        last in atom.inner.terms and len(atom.inner.terms) > 1 and last.extent % atom.divisor and atom.divisor % last.extent
+        for atom in divisions
+        if last
+    )
 
 
 def _divides_guard(index: Affine) -> bool:

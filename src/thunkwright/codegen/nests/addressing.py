@@ -11,8 +11,8 @@ from thunkwright.fusion.loops.index import ZERO, Affine, Atom, Guarded, Quotient
 from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import S32, S64, DType
 
-SHUFFLED_STRIDE = 4  # up to here, loading everything and shuffling beats loading lane by lane
 GATHERED_ROW = 4  # neighbouring elements that are loaded together for one index
+SHUFFLED_STRIDE = 7  # up to here, loading everything and shuffling beats loading lane by lane
 
 
 class Lanes(NamedTuple):
@@ -209,19 +209,24 @@ class Addressing:
         step = abs(stride)
         lead = first.constant % step if stride > 0 else step * (width - 1)
         picks = [lead + lane * stride for lane in range(width)]
-        if first.low - lead < 0 or first.high - lead + step * width > size:
+        if first.low - lead >= 0 and first.high - lead + step * width <= size:
+            wide = (start + -lead).load(step * width)  # what the idle lanes read lies within the buffer
+        elif stride == 1:
             for guard in guards:
                 inside = self.within(guard.inner, guard.limit)
                 mask = inside if mask is None else mask & inside
-            if step > 1 or mask is not None:
-                off = self.fn.constant(dtypes.PRED, False, width)
-                on = self.fn.constant(dtypes.PRED, True, width) if mask is None else mask
-                spread = [picks.index(at) if at in picks else width for at in range(step * width)]
-                mask = on if stride == 1 else on.shuffle(spread, off)
+            wide = start.load(width, mask)
         else:
-            mask = None  # what the idle lanes read lies within the buffer
-        wide = (start + -lead).load(step * width, mask)
+            wide = concatenate([self._within_buffer(base, size, first + (k * width - lead), width) for k in range(step)])
         return wide if stride == 1 else wide.shuffle(picks)
+
+    def _within_buffer(self, base: Pointer, size: int, first: Affine, width: int) -> Value:
+        """One vector, less what lies outside the buffer. LLVM makes slow code of a mask that is wider."""
+        if first.low >= 0 and first.high + width <= size:
+            return self.address(base, first).load(width)
+        dtype = S32 if max(-first.low, first.high, size) < 1 << 30 else S64
+        places = self.number(first).to(dtype) + self.fn.vector(dtype, range(width))
+        return self.address(base, first).load(width, places.to(dtypes.unsigned(dtype.bits)) < size)
 
     def store_all(self, base: Pointer, values: dict[Affine, Value]) -> None:
         """Strided stores that fill each other's gaps become one."""
@@ -240,15 +245,17 @@ class Addressing:
                 start.store(value.splat(width), lanes.mask)
             elif 1 < stride <= len(pending) + 1 and all(offset + k in pending for k in range(1, stride)):
                 fields = [x.splat(width) for x in (value, *(pending.pop(offset + k) for k in range(1, stride)))]
-                woven = concatenate(fields).shuffle(
-                    [at % stride * width + at // stride for at in range(stride * width)]
-                )
-                mask = (
-                    None if lanes.mask is None else lanes.mask.shuffle([at // stride for at in range(stride * width)])
-                )
-                start.store(woven, mask)
+                self._store_woven(start, fields, lanes)
             elif lanes.is_spare:
                 self.address(base, offset).store(value, lanes.mask)
             else:
                 for lane in range(lanes.var.extent):
                     start[lane * stride] = value.lane(lane)
+
+    def _store_woven(self, start: Pointer, fields: list[Value], lanes: Lanes) -> None:
+        stride, width, joined = len(fields), lanes.width, concatenate(fields)
+        piece = stride * width if lanes.mask is None else width
+        for first in range(0, stride * lanes.var.extent, piece):
+            places = range(first, first + piece)
+            mask = None if lanes.mask is None else lanes.mask.shuffle([at // stride for at in places])
+            (start + first).store(joined.shuffle([at % stride * width + at // stride for at in places]), mask)

@@ -189,8 +189,14 @@ class Schedule:
         ordered = [level for level in self.loops if level not in free]
         streams = ordered[-1:] if self._nest.condition and len(ordered) > 1 else []  # of a scatter
         for level in free[-2:] + streams:
-            if level is not self.vector and level.extent <= _SHORT_LOOP:
+            if level is not self.vector and (level.extent <= _SHORT_LOOP or self._shares_loads(level)):
                 self._grow(level, level.extent)
+
+    def _shares_loads(self, level: Level) -> bool:
+        """Whether its steps fill the gaps of a shuffled access, so that they can all use one wide one."""
+        vector = self.vector
+        strides = ((offset, _lane_stride(offset, vector, vector.width)) for offset, _ in self._accesses) if vector else ()
+        return any(self._woven(offset, stride) is level for offset, stride in strides)
 
     def _unroll_for_overlap(self, free: list[Level], vector_steps: float) -> None:
         vector = self.vector
