@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     speedup: float
     seconds: float
     compile_seconds: float
-    differing: float  # the share of the elements; rounding may tip a sort or a test either way
+    differing: float  # the share of the elements, beyond those that a nudge to the inputs changes
     text: str
     arguments: list[np.ndarray]
 
@@ -58,13 +58,17 @@ def lower(program: Program, scale: int = 1, copies: int = 1) -> tuple[Any, str, 
     return lowered, lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True), arguments
 
 
+def _share_differing(results: Any, references: Any) -> float:
+    got, expected = (np.asarray(jax.tree.leaves(x)[0], np.float64) for x in (results, references))
+    return 1 - np.isclose(got, expected, 0.02, 0.02 * np.abs(np.nan_to_num(expected)).mean(), equal_nan=True).mean()
+
+
 def race(program: Program, scale: int, watch: Stopwatch) -> Outcome:
     lowered, text, arguments = lower(program, scale)
     theirs, placed = lowered.compile(), jax.device_put(arguments)
     compile_seconds, ours = watch.once(lambda: tw.compile(text))
-    got, expected = (np.asarray(jax.tree.leaves(x)[0], np.float64) for x in (ours(*arguments), theirs(*placed)))
-    scale_of_values = np.abs(np.nan_to_num(expected)).mean()
-    differing = 1 - np.isclose(got, expected, 0.02, 0.02 * scale_of_values, equal_nan=True).mean()
+    expected, nudged = theirs(*placed), [x * x.dtype.type(1.00001) if x.dtype.kind == "f" else x for x in arguments]
+    differing = _share_differing(ours(*arguments), expected) - _share_differing(theirs(*nudged), expected)
     our_time = their_time = float("inf")
     for seconds in (0.004, 0.03, 0.1):  # only a loser is timed again, in case it met a busy moment
         their_time = min(their_time, watch.least(lambda: jax.block_until_ready(theirs(*placed)), seconds))

@@ -14,7 +14,7 @@ OWN_LOOPS = {
     "scatter": "is a scatter",
 }
 READ_BEFORE_UPDATE = "is a small part of an array that is updated in place, so it is read first"
-TANGLED = "is a transpose that is read through padding, which would need an address for each lane"
+TANGLED = "is read through padding or a reshape that would need an address for each lane"
 SLOW_TO_REREAD = "is slow to load in vectors, and each element is read many times"
 TOO_MANY_INDICES = "is a view of a computed value, and is read at too many different indices"
 NEEDED_IN_MEMORY = "is also needed in memory: as a result, by an update, or by an op that is not fused"

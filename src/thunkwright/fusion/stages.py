@@ -298,7 +298,10 @@ def _is_tangled(stage: Stage, index: Index) -> bool:
     last = next((var for var in reversed(stage.variables[: len(stage.dims)]) if var.extent > 1), None)
     divisions = (atom for i in index for atom in i.terms if isinstance(atom, Quotient | Remainder))
     return any(
-        last in atom.inner.terms and len(atom.inner.terms) > 1 and last.extent % atom.divisor and atom.divisor % last.extent
+        last in atom.inner.terms
+        and len(atom.inner.terms) > 1
+        and last.extent % atom.divisor
+        and atom.divisor % last.extent
         for atom in divisions
         if last
     )

@@ -217,7 +217,9 @@ class Addressing:
                 mask = inside if mask is None else mask & inside
             wide = start.load(width, mask)
         else:
-            wide = concatenate([self._within_buffer(base, size, first + (k * width - lead), width) for k in range(step)])
+            wide = concatenate(
+                [self._within_buffer(base, size, first + (k * width - lead), width) for k in range(step)]
+            )
         return wide if stride == 1 else wide.shuffle(picks)
 
     def _within_buffer(self, base: Pointer, size: int, first: Affine, width: int) -> Value:

@@ -88,7 +88,11 @@ class StageLowering:
         nodes = in_order(nest.roots)
         inner = self._divisors(nest, nodes)
         if self.plan.kind == "map" and (parts := self._parts(nodes) or self._whole_and_rest(inner)):
-            return self._woven(parts) or [stage for part in parts for stage in part.stages()]
+            if woven := self._woven(parts):
+                return woven
+            if self._are_columns(parts):  # they may be woven once the rows are cut
+                parts = self._parts(nodes, skipped=1) or parts
+            return [stage for part in parts for stage in part.stages()]
         if inner:
             self._restart(inner)
             nest = self._nest()
@@ -117,11 +121,11 @@ class StageLowering:
             node = node.inputs[0]
         return node
 
-    def _parts(self, nodes: list[Expr]) -> list["StageLowering"]:
+    def _parts(self, nodes: list[Expr], skipped: int = 0) -> list["StageLowering"]:
         """The stage cut where a pad or a concatenation changes sides, if that would happen within a vector's reach."""
         tests = [test for x in nodes if isinstance(x, Where) for test in zip(x.indices, x.limits, strict=True)]
         inside = 1
-        for d, (origin, size) in reversed(list(enumerate(self.spans)) if tests else []):
+        for d, (origin, size) in reversed(list(enumerate(self.spans[: len(self.spans) - skipped])) if tests else []):
             var, edges = (self.index[d] - origin).as_var, {0, size}
             for index, limit in tests:
                 if var and (step := index.terms.get(var)) and len(index.terms) == 1:
@@ -135,10 +139,13 @@ class StageLowering:
                 break
         return []
 
+    def _are_columns(self, parts: list["StageLowering"]) -> bool:
+        return all(part.spans[:-1] == self.spans[:-1] and part.spans[-1][1] == 1 for part in parts)
+
     def _woven(self, parts: list["StageLowering"]) -> list[BlockStage]:
         """Parts that are the columns of a stack, as one nest: it shares their work, and stores whole rows."""
         *rows, (origin, columns) = self.spans
-        if any(part.spans[:-1] != rows or part.spans[-1][1] > 1 for part in parts):
+        if not self._are_columns(parts):
             return []
         loops, row = loops_over(rows, "i")
         stores = tuple(

@@ -195,7 +195,9 @@ class Schedule:
     def _shares_loads(self, level: Level) -> bool:
         """Whether its steps fill the gaps of a shuffled access, so that they can all use one wide one."""
         vector = self.vector
-        strides = ((offset, _lane_stride(offset, vector, vector.width)) for offset, _ in self._accesses) if vector else ()
+        strides = (
+            ((offset, _lane_stride(offset, vector, vector.width)) for offset, _ in self._accesses) if vector else ()
+        )
         return any(self._woven(offset, stride) is level for offset, stride in strides)
 
     def _unroll_for_overlap(self, free: list[Level], vector_steps: float) -> None:
