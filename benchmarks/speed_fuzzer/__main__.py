@@ -60,7 +60,12 @@ def lower(program: Program, scale: int = 1, copies: int = 1) -> tuple[Any, str, 
 
 def _share_differing(results: Any, references: Any) -> float:
     got, expected = (np.asarray(jax.tree.leaves(x)[0], np.float64) for x in (results, references))
-    return 1 - np.isclose(got, expected, 0.02, 0.02 * np.abs(np.nan_to_num(expected)).mean(), equal_nan=True).mean()
+    return (
+        1
+        - np.isclose(
+            got, expected, 0.02, 0.02 * np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).mean(), equal_nan=True
+        ).mean()
+    )
 
 
 def race(program: Program, scale: int, watch: Stopwatch) -> Outcome:

@@ -9,10 +9,12 @@ from thunkwright.passes.rewrite import Rules, is_replaceable
 from thunkwright.text.sources import inherit_line
 
 _NEGLIGIBLE_BYTES = 64
+_SMALL_TABLE_BYTES = 1 << 20
 _NO_WORK = (
     ops.Constant, ops.ElidedConstant, ops.Iota, ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse,
     ops.DynamicSlice, ops.Bitcast, ops.Tuple,
 )  # fmt: skip
+_NEED_MEMORY = (ops.Tuple, ops.Sort, ops.CustomCall, ops.Fft)
 _PINNED = (ops.Parameter, ops.OptBarrier, ops.AddDependency)
 _MAY_FAIL_OR_HANG = (ops.While, ops.Conditional, ops.Call, ops.CustomCall)
 
@@ -63,13 +65,20 @@ def _worth_hoisting(loop: Loop) -> set[Instr]:
             if isinstance(op, ops.GetTupleElement):
                 pays = instr.operands[0] in worth
             else:
-                pays = isinstance(op, ops.Copy) or (
-                    not isinstance(op, _NO_WORK) and size <= max(source, _NEGLIGIBLE_BYTES)
-                )
+                most = _SMALL_TABLE_BYTES if _is_table(instr) else _NEGLIGIBLE_BYTES
+                pays = isinstance(op, ops.Copy) or (not isinstance(op, _NO_WORK) and size <= max(source, most))
             stored[instr] = size if pays else min(size, source)
             if pays:
                 worth.add(instr)
     return worth
+
+
+def _is_table(instr: Instr) -> bool:
+    """Whether something reads it from memory, so that each iteration would have to make all of it."""
+    return any(
+        isinstance(user.op, _NEED_MEMORY) or (isinstance(user.op, ops.Gather) and user.operands[0] is instr)
+        for user in instr.users
+    )
 
 
 def _frontier(loop: Loop, worth: set[Instr]) -> tuple[list[Instr], set[int | None]]:

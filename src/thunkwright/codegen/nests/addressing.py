@@ -12,6 +12,7 @@ from thunkwright.ir import dtypes
 from thunkwright.ir.dtypes import S32, S64, DType
 
 GATHERED_ROW = 4  # neighbouring elements that are loaded together for one index
+_NEAR_BYTES = 512
 SHUFFLED_STRIDE = 7  # up to here, loading everything and shuffling beats loading lane by lane
 
 
@@ -215,7 +216,7 @@ class Addressing:
             for guard in guards:
                 inside = self.within(guard.inner, guard.limit)
                 mask = inside if mask is None else mask & inside
-            wide = start.load(width, mask)
+            wide = self._near_buffer(base, size, first, width).load(width, mask)
         else:
             wide = concatenate(
                 [self._within_buffer(base, size, first + (k * width - lead), width) for k in range(step)]
@@ -228,7 +229,13 @@ class Addressing:
             return self.address(base, first).load(width)
         dtype = S32 if max(-first.low, first.high, size) < 1 << 30 else S64
         places = self.number(first).to(dtype) + self.fn.vector(dtype, range(width))
-        return self.address(base, first).load(width, places.to(dtypes.unsigned(dtype.bits)) < size)
+        return self._near_buffer(base, size, first, width).load(width, places.to(dtypes.unsigned(dtype.bits)) < size)
+
+    def _near_buffer(self, base: Pointer, size: int, first: Affine, width: int) -> Pointer:
+        """A load whose lanes are all masked still takes hundreds of cycles if its page is not mapped."""
+        if max(-first.low, first.high - size) * base.dtype.size > _NEAR_BYTES:
+            first = Guarded(first + (width - 1), size + width - 1).index - (width - 1)
+        return self.address(base, first)
 
     def store_all(self, base: Pointer, values: dict[Affine, Value]) -> None:
         """Strided stores that fill each other's gaps become one."""
