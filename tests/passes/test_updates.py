@@ -79,6 +79,12 @@ class Step:
         part = sparse() + sparse() if self.rng.random() < 0.3 else sparse()
         return self.rng.choice([lambda: x + part, lambda: part + x, lambda: x - part * self.rng.choice([2, -2])])()
 
+    def rejoined(self, x, kinds):
+        dims = self.rng.choice([(), (3,)])
+        which = (self.values(dims) > 0).broadcast(DIMS, range(len(dims)))
+        changed = self.updated(where(which, x, 0), kinds)
+        return where(which, 0, x) + (self.accumulated(changed, kinds) if self.rng.random() < 0.4 else changed)
+
     def read_back(self, x, kinds):
         changed = self.updated(x, kinds)
         gather = ops.Gather((0, 2), (1,), (1,), 1, (3, 1, 6))
@@ -98,7 +104,7 @@ def random_loop(seed):
     def step(i, x, *tables):
         parts = Step(rng, i, *tables)
         for _ in range(rng.randint(1, 2)):
-            make = rng.choice(["guarded", "accumulated", "accumulated", "masked", "updated", "read_back"])
+            make = rng.choice(["guarded", "accumulated", "accumulated", "rejoined", "masked", "updated", "read_back"])
             x = getattr(parts, make)(x, kinds)
         return [x]
 
@@ -164,6 +170,14 @@ def test_a_step_does_not_pass_over_the_array(kind):
     assert whole_array_work(lambda parts, x: where(parts.values(()) > 0, getattr(parts, kind)(x), x)) == []
     assert whole_array_work(accumulate, start=0) == []
     assert whole_array_work(accumulate) == ["conditional"]  # which adds 0 only while a -0 may be there
+
+
+def test_the_gradient_of_a_guarded_update_does_not_pass_over_the_array():
+    def rejoin(parts, x):
+        which = parts.values(()) > 0
+        return where(which, 0, x) + parts.box(where(which, x, 0))
+
+    assert whole_array_work(rejoin) == ["conditional"]
 
 
 def test_a_mask_of_one_index_becomes_an_update():

@@ -188,9 +188,9 @@ class Affine:
             return whole
         if found := rest._factor(divisor):
             return whole + found[1] // (divisor // found[0])
-        match list(rest.terms.items()):
-            case [(Quotient() as inner, 1)]:
-                return whole + (inner.inner + rest.constant * inner.divisor) // (inner.divisor * divisor)
+        for atom, coefficient in rest.terms.items():
+            if type(atom) is Quotient and coefficient == 1:
+                return whole + (atom.inner + (rest - atom.index) * atom.divisor) // (atom.divisor * divisor)
         return whole + Quotient(rest, divisor).index
 
     def __mod__(self, divisor: int) -> Affine:

@@ -39,6 +39,12 @@ def update_everything(b: Builder, instr: Instr) -> Instr | None:
     return instr.operands[1] if instr.operands[1].shape.dims == instr.shape.dims else None
 
 
+@simplify.rule(ops.TopK)
+def top_of_one(b: Builder, instr: Instr) -> Instr | None:
+    x, (values, places) = instr.operands[0], instr.shape.elements
+    return b.pack([x, b.full(places, 0)]) if x.shape.dims[-1] == values.dims[-1] == 1 else None
+
+
 @simplify.rule(ops.Gather)
 def gather_one_window(b: Builder, instr: Instr) -> Instr | None:
     assert isinstance(op := instr.op, ops.Gather)

@@ -4,7 +4,7 @@ import dataclasses
 
 from thunkwright.ir import Builder, Instr, ops
 from thunkwright.ir.dtypes import S64
-from thunkwright.passes.algebra.table import as_broadcast
+from thunkwright.passes.algebra.table import as_broadcast, uniform
 from thunkwright.passes.expand.arrays import Array, where
 from thunkwright.passes.updates.forwarding import after_update
 from thunkwright.passes.updates.regions import access_of
@@ -60,6 +60,18 @@ def read_through_update(b: Builder, instr: Instr) -> Instr | None:
     before = access.region.read(Array(b, update.operands[0]))
     after = after_update(b, update, access_of(b, update), access.region, before)
     return access.from_contents(after, instr.shape.dims).instr if after else None
+
+
+@narrow_updates.rule(ops.DynamicSlice, ops.Gather)
+def read_through_mask(b: Builder, instr: Instr) -> Instr | None:
+    """So that the read is seen to be of the array itself, and is done before that changes."""
+    masked, *places = instr.operands
+    if not isinstance(masked.op, ops.Select) or masked.shape.size < LEAST_ELEMENTS:
+        return None
+    which, *sides = masked.operands
+    if not (as_broadcast(which) and _is_only_read_in_part(masked, [])) or all(uniform(x) is None for x in sides):
+        return None
+    return b.add(masked.op, *(b.add(instr.op, x, *places) for x in masked.operands))
 
 
 def _is_only_read_in_part(update: Instr, but_by: list[Instr]) -> bool:
