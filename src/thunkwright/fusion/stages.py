@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from thunkwright.fusion import costs, reasons
 from thunkwright.fusion.loops import definitions, idioms
-from thunkwright.fusion.loops.index import Affine, Guarded, Index, Quotient, Remainder, Var
+from thunkwright.fusion.loops.index import Guarded, Index, Quotient, Remainder, Var
 from thunkwright.fusion.loops.nodes import Expr
 from thunkwright.fusion.loops.plan import StageKind, is_unfused
 from thunkwright.fusion.loops.stage import loop_dims, main_instr
@@ -203,10 +203,8 @@ class StageFinder:
             return reasons.TANGLED
         if size > 64 and _is_slow_to_read(instr):
             rereads = [count for (stage, _), count in uses.items() if stage.kind != "matmul"]
-            # No loop can be split to undo a division of a guarded index, so every lane would need its own address.
-            tangled = isinstance(op, ops.Transpose) and any(_divides_guard(i) for _, index in uses for i in index)
-            if tangled or max(rereads, default=0) >= _MANY_READS * size:
-                return reasons.TANGLED if tangled else reasons.SLOW_TO_REREAD
+            if max(rereads, default=0) >= _MANY_READS * size:
+                return reasons.SLOW_TO_REREAD
         if isinstance(op, costs.VIEWS):
             few = len(uses) <= 32 + 2 * len({stage for stage, _ in uses})
             return None if few or source not in self._kinds else reasons.TOO_MANY_INDICES
@@ -296,20 +294,12 @@ def _is_slow_to_read(instr: Instr) -> bool:
 def _is_tangled(stage: Stage, index: Index) -> bool:
     """Whether an index divides the stage's last loop where no split of that loop can undo it."""
     last = next((var for var in reversed(stage.variables[: len(stage.dims)]) if var.extent > 1), None)
-    divisions = (atom for i in index for atom in i.terms if isinstance(atom, Quotient | Remainder))
-    return any(
-        last in atom.inner.terms
-        and len(atom.inner.terms) > 1
-        and last.extent % atom.divisor
-        and atom.divisor % last.extent
-        for atom in divisions
-        if last
-    )
-
-
-def _divides_guard(index: Affine) -> bool:
-    divided = (atom.inner for atom in index.terms if isinstance(atom, Remainder))
-    return any(isinstance(atom, Guarded) for inner in divided for atom in inner.terms)
+    for atom in (atom for i in index for atom in i.terms):
+        if last and last in atom.variables and isinstance(atom, Quotient | Remainder):
+            is_misaligned = len(atom.inner.terms) > 1 and last.extent % atom.divisor and atom.divisor % last.extent
+            if is_misaligned or any(isinstance(term, Guarded) for term in atom.inner.terms):
+                return True
+    return False
 
 
 def _is_operand(stage: Stage, index: Index) -> bool:
