@@ -8,7 +8,7 @@ from fuzz.cases import Case
 from fuzz.recipes import RECIPES
 from fuzz.scope import Draft, Scope
 from thunkwright.ir import Module
-from thunkwright.passes.expand.arrays import pack
+from thunkwright.ir.arrays import pack
 
 _ROOMS = {80: 45, 600: 47, 20_000: 6.5, 200_000: 1.3, 1_000_000: 0.2}  # elements per array: share of modules
 

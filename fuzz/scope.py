@@ -16,8 +16,8 @@ import numpy as np
 from fuzz import values
 from fuzz.cases import Tolerance
 from thunkwright.ir import Builder, Computation, DType, Instr, Shape, dtypes, ops
+from thunkwright.ir.arrays import Array, where
 from thunkwright.ir.dtypes import BF16, C64, C128, F16, F32, F64, PRED, S32
-from thunkwright.passes.expand.arrays import Array, where
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import numpy as np
 from fuzz.recipes import movement
 from fuzz.scope import INTEGERS, Scope, Unfit
 from thunkwright.ir import Computation, Shape, dtypes, ops
+from thunkwright.ir.arrays import Array, function, pack
 from thunkwright.ir.dtypes import PRED, S32, U64
-from thunkwright.passes.expand.arrays import Array, function, pack
 
 
 def _state(s: Scope) -> list[Array]:

@@ -6,7 +6,7 @@ from fuzz.cases import Tolerance
 from fuzz.scope import ANY, FLOATS, INEXACT, INTEGERS, REAL, Scope, Unfit
 from thunkwright.interpreter.numbers import convert
 from thunkwright.ir import Shape, dtypes, ops
-from thunkwright.passes.expand.arrays import Array, function, where
+from thunkwright.ir.arrays import Array, function, where
 
 _ARITHMETIC = [ops.Add, ops.Subtract, ops.Multiply] * 4 + [ops.Divide, ops.Maximum, ops.Minimum, ops.Negate] * 2
 _EXACT = [

@@ -10,8 +10,8 @@ from fuzz.cases import Tolerance
 from fuzz.recipes.reductions import softmax
 from fuzz.scope import ANY, FLOATS, INEXACT, Scope, Unfit
 from thunkwright.ir import DType, Shape, dtypes, ops
+from thunkwright.ir.arrays import Array, where
 from thunkwright.ir.dtypes import C64, C128, F32, F64
-from thunkwright.passes.expand.arrays import Array, where
 
 
 def _factor(s: Scope, dtype: DType, dims: Sequence[int]) -> Array:

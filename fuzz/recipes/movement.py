@@ -8,7 +8,7 @@ from fuzz.recipes.reductions import combiner
 from fuzz.scope import INTEGERS, REAL, Scope, Unfit
 from thunkwright.interpreter.numbers import convert, integer_range
 from thunkwright.ir import DType, Layout, Shape, dtypes, ops
-from thunkwright.passes.expand.arrays import Array, concatenate, function
+from thunkwright.ir.arrays import Array, concatenate, function
 
 
 def broadcast(s: Scope) -> Array:

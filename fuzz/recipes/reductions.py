@@ -10,7 +10,7 @@ from fuzz.cases import Tolerance
 from fuzz.scope import FLOATS, INEXACT, REAL, Scope, Unfit
 from thunkwright.interpreter.numbers import convert, integer_range
 from thunkwright.ir import Computation, Shape, dtypes, ops
-from thunkwright.passes.expand.arrays import Array, function, positions, where
+from thunkwright.ir.arrays import Array, function, positions, where
 
 
 def summands(s: Scope, x: Array, terms: int, nan: bool = True) -> Array:

@@ -9,9 +9,9 @@ from support.passes import leaves, run
 import thunkwright as tw
 from thunkwright import interpreter
 from thunkwright.ir import Builder, Computation, Module, Shape, define, ops, reducer
+from thunkwright.ir.arrays import Array, full, repeat, where
 from thunkwright.ir.dtypes import F32, S32, U8
 from thunkwright.passes import standard
-from thunkwright.passes.expand.arrays import Array, full, repeat, where
 
 DIMS = (3, 40, 6)
 TRIPS = 10

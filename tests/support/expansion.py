@@ -5,9 +5,9 @@ import numpy as np
 import thunkwright as tw
 from thunkwright.interpreter import evaluate
 from thunkwright.ir import Module, Shape, dtypes, verify
+from thunkwright.ir.arrays import function
 from thunkwright.options import Options
 from thunkwright.passes import Pipeline, expand
-from thunkwright.passes.expand.arrays import function
 
 
 def shape_of(array):

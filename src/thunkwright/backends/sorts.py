@@ -8,9 +8,9 @@ import numpy as np
 from thunkwright.analysis.orders import Key, find_keys
 from thunkwright.codegen.orders import Encoding, own_key
 from thunkwright.ir import Builder, Instr, Shape, ops
+from thunkwright.ir.arrays import on_arrays
 from thunkwright.ir.builder import define
 from thunkwright.ir.dtypes import S32, S64, U32, U64
-from thunkwright.passes.expand.arrays import on_arrays
 from thunkwright.passes.expand.sorting import counts_positions, key_digits, swap_with_last, take, with_number
 
 

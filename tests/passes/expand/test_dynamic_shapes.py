@@ -6,9 +6,9 @@ from support.expansion import assert_same, module_of, run_unexpanded
 
 import thunkwright as tw
 from thunkwright.ir import Shape, ops, reducer
+from thunkwright.ir.arrays import Array, concatenate, function, repeat
 from thunkwright.ir.dtypes import F32, S32
 from thunkwright.ir.ops import ConvLabels, WindowDim
-from thunkwright.passes.expand.arrays import Array, concatenate, function, repeat
 
 BOUNDS = (5, 6)
 SUM = reducer(ops.Add(), F32)

@@ -6,8 +6,8 @@ from support.expansion import assert_same, module_of, run_unexpanded
 
 import thunkwright as tw
 from thunkwright.ir import Shape, ops
+from thunkwright.ir.arrays import function, repeat
 from thunkwright.ir.dtypes import F32, U8, U64
-from thunkwright.passes.expand.arrays import function, repeat
 
 
 def solve(x):

@@ -3,9 +3,9 @@ import pytest
 from support.expansion import check_expansion, expanded, module_of
 
 from thunkwright.ir import Shape, ops
+from thunkwright.ir.arrays import function, repeat, where
 from thunkwright.ir.dtypes import S32
 from thunkwright.ir.ops import WindowDim
-from thunkwright.passes.expand.arrays import function, repeat, where
 
 X = np.random.default_rng(0).integers(-5, 5, (4, 5), np.int32)
 ZERO = np.array(0, np.int32)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from thunkwright.fusion.loops import idioms
 from thunkwright.ir import Builder, Instr, ops, reducer
+from thunkwright.ir.arrays import Array, arrays, concatenate, one_or_tuple, repeat, results_on_arrays
 from thunkwright.passes import Rules
-from thunkwright.passes.expand.arrays import Array, arrays, concatenate, one_or_tuple, repeat, results_on_arrays
 
 _RUN = 64  # elements that are combined in turn
 _SHORTEST = 9  # below this, each window is unrolled and fuses with its neighbours

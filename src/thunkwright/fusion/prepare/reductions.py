@@ -7,9 +7,9 @@ import numpy as np
 from thunkwright import interpreter
 from thunkwright.fusion.loops import idioms
 from thunkwright.ir import Builder, Computation, Instr, Shape, define, dtypes, ops
+from thunkwright.ir.arrays import results_on_arrays
 from thunkwright.ir.dtypes import PRED, S32, S64
 from thunkwright.passes import Rules
-from thunkwright.passes.expand.arrays import results_on_arrays
 
 rewrite_reductions = Rules("rewrite_reductions")
 

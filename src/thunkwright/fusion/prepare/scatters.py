@@ -5,9 +5,9 @@ import math
 
 from thunkwright.fusion.loops import idioms
 from thunkwright.ir import Builder, Instr, Shape, ops, reducer
+from thunkwright.ir.arrays import Array, arrays, function, stack, where
 from thunkwright.ir.dtypes import F32, S32, S64
 from thunkwright.passes import Rules
-from thunkwright.passes.expand.arrays import Array, arrays, function, stack, where
 
 # In the time that it takes to widen one element of the operand and narrow it again:
 _LISTING_COST = 4096

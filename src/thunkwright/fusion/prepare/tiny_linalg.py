@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from thunkwright.custom_calls import LapackPlan
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import Array, stack, where
 from thunkwright.ir.dtypes import S32
-from thunkwright.passes.expand.arrays import Array, stack, where
 from thunkwright.passes.expand.linalg import expand_triangular_solve
 
 LARGEST_ORDER = 6

@@ -3,6 +3,7 @@
 import dataclasses
 
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import results_on_arrays
 from thunkwright.passes.algebra.table import (
     as_broadcast,
     holds_every_value,
@@ -10,7 +11,6 @@ from thunkwright.passes.algebra.table import (
     one_or_tuple,
     simplify,
 )
-from thunkwright.passes.expand.arrays import results_on_arrays
 
 
 def _like(b: Builder, old: Instr, op: ops.Op, *operands: Instr) -> Instr:

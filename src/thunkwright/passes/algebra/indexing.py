@@ -3,6 +3,7 @@
 import math
 
 from thunkwright.ir import Builder, Instr, dtypes, ops
+from thunkwright.ir.arrays import results_on_arrays
 from thunkwright.passes.algebra.table import (
     integer_range,
     is_elementwise,
@@ -10,7 +11,6 @@ from thunkwright.passes.algebra.table import (
     simplify,
     uniform,
 )
-from thunkwright.passes.expand.arrays import results_on_arrays
 
 
 @simplify.rule(ops.DynamicSlice, ops.Gather)

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from thunkwright.errors import ShapeError, UnsupportedError
 from thunkwright.ir import Builder, Computation, Instr, Module, ops
+from thunkwright.ir.arrays import zeros
 from thunkwright.ir.ops.collectives import result_in, result_index
-from thunkwright.passes.expand.arrays import zeros
 
 _IN_ORDER = (ops.Transfer, ops.Infeed, ops.Outfeed)
 

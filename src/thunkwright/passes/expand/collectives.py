@@ -4,10 +4,10 @@ import re
 
 from thunkwright.errors import ShapeError
 from thunkwright.ir import Builder, Instr, Module, Shape, ops
+from thunkwright.ir.arrays import zeros
 from thunkwright.ir.dtypes import U32, U64
 from thunkwright.ir.groups import DeviceGrid, IdGroups
 from thunkwright.ir.ops.collectives import transfer_pairs
-from thunkwright.passes.expand.arrays import zeros
 
 
 def expand_collectives(module: Module) -> bool:

@@ -5,8 +5,8 @@ import operator
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Builder, Instr, dtypes, ops
+from thunkwright.ir.arrays import Array, arrays, pack, stack, where
 from thunkwright.ir.dtypes import F32, F64
-from thunkwright.passes.expand.arrays import Array, arrays, pack, stack, where
 
 
 class _Features:

@@ -1,8 +1,8 @@
 """Expands shuffles, scans, scaled dots, and the forms of core ops that backends need not know."""
 
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import Array, arrays, concatenate, full, pack, repeat
 from thunkwright.ir.dtypes import F32, F64
-from thunkwright.passes.expand.arrays import Array, arrays, concatenate, full, pack, repeat
 from thunkwright.passes.rewrite import Rules
 
 expand_derived_ops = Rules("expand_derived_ops")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Builder, Layout, Module, Shape, dtypes, ops
+from thunkwright.ir.arrays import Array, stack
 from thunkwright.ir.ops import Dims
-from thunkwright.passes.expand.arrays import Array, stack
 
 
 def expand_bitcasts(module: Module) -> bool:

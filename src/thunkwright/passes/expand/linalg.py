@@ -7,8 +7,8 @@ matrices are unrolled into elementwise code over the batch. Neither reads the tr
 import math
 
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import Array, arrays, concatenate, repeat, stack, where
 from thunkwright.ir.dtypes import F32
-from thunkwright.passes.expand.arrays import Array, arrays, concatenate, repeat, stack, where
 
 _UNROLLED = 6  # the largest order that gets no loop
 _BLOCK = 32  # the largest order that one loop takes...

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from thunkwright.ir import Builder, DType, Instr, Shape, dtypes, ops, reducer
+from thunkwright.ir.arrays import Array, arrays, full, repeat, where
 from thunkwright.ir.dtypes import F32, S32, S64
 from thunkwright.passes.algebra.table import as_rearranged, iota_dimension, uniform
 from thunkwright.passes.cleanup import identity, may_merge
-from thunkwright.passes.expand.arrays import Array, arrays, full, repeat, where
 from thunkwright.passes.rewrite import Rules
 
 _ROWS_THAT_A_STEP_COSTS = 16  # apart from its own

@@ -7,9 +7,9 @@ import ml_dtypes
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Builder, DType, Instr, dtypes, ops
+from thunkwright.ir.arrays import Array, arrays, pack, positions, stack, where
 from thunkwright.ir.dtypes import F32, S32, U32, U64
 from thunkwright.ir.ops import Dims
-from thunkwright.passes.expand.arrays import Array, arrays, pack, positions, stack, where
 
 # The constants of both generators are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -8,9 +8,7 @@ import math
 from collections.abc import Sequence
 
 from thunkwright.ir import Builder, Computation, Instr, Shape, ops
-from thunkwright.ir.dtypes import S32, S64
-from thunkwright.ir.ops import Dims, Window
-from thunkwright.passes.expand.arrays import (
+from thunkwright.ir.arrays import (
     Array,
     arrays,
     full,
@@ -21,6 +19,8 @@ from thunkwright.passes.expand.arrays import (
     results_on_arrays,
     where,
 )
+from thunkwright.ir.dtypes import S32, S64
+from thunkwright.ir.ops import Dims, Window
 from thunkwright.passes.rewrite import Rules
 
 expand_regions = Rules("expand_regions")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from thunkwright.errors import ShapeError
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import Array, Operand, arrays, where
 from thunkwright.ir.dtypes import F32, F64
 from thunkwright.passes.expand import special_tables as tables
-from thunkwright.passes.expand.arrays import Array, Operand, arrays, where
 from thunkwright.passes.rewrite import Rules
 
 INF, NAN = math.inf, math.nan

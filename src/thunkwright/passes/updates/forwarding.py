@@ -3,8 +3,8 @@
 import math
 
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import Array, results_on_arrays, where
 from thunkwright.ir.dtypes import S32
-from thunkwright.passes.expand.arrays import Array, results_on_arrays, where
 from thunkwright.passes.updates.regions import Access, Region
 from thunkwright.passes.updates.table import update_of
 

@@ -3,9 +3,9 @@
 import dataclasses
 
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.arrays import Array, where
 from thunkwright.ir.dtypes import S64
 from thunkwright.passes.algebra.table import as_broadcast, uniform
-from thunkwright.passes.expand.arrays import Array, where
 from thunkwright.passes.updates.forwarding import after_update
 from thunkwright.passes.updates.regions import access_of
 from thunkwright.passes.updates.table import LEAST_ELEMENTS, is_update, narrow_updates, update_of, versions

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from thunkwright.ir import Builder, Instr, Shape, define, ops
+from thunkwright.ir.arrays import Array, stack
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.ir.ops import Dims
 from thunkwright.passes.algebra.table import integer_range
-from thunkwright.passes.expand.arrays import Array, stack
 
 
 @dataclass(frozen=True, eq=False)

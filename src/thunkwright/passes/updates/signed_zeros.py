@@ -4,8 +4,8 @@ import numpy as np
 
 from thunkwright.analysis.loops import state_index
 from thunkwright.ir import Builder, Instr, define, dtypes, ops
+from thunkwright.ir.arrays import Array
 from thunkwright.passes.algebra.table import IEEE_FLOATS, uniform
-from thunkwright.passes.expand.arrays import Array
 from thunkwright.passes.loop_state import Loop, State, splice
 from thunkwright.passes.updates.table import LEAST_ELEMENTS, is_update, narrow_updates, update_of
 

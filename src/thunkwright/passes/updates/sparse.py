@@ -5,7 +5,7 @@ import math
 
 from thunkwright.analysis.loops import state_index
 from thunkwright.ir import Builder, Instr, ops
-from thunkwright.passes.expand.arrays import Array
+from thunkwright.ir.arrays import Array
 from thunkwright.passes.loop_state import Loop
 from thunkwright.passes.updates.backgrounds import NEUTRAL, Change, Place, as_change, as_one_hot
 from thunkwright.passes.updates.forwarding import after_update

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from thunkwright import interpreter
 from thunkwright.fusion.loops import definitions, idioms
 from thunkwright.ir import Builder, Instr, Shape, ops
+from thunkwright.ir.arrays import Array, arrays, function, pack, where
 from thunkwright.ir.dtypes import S32
 from thunkwright.passes import Rules
 from thunkwright.passes.algebra.table import IEEE_FLOATS
-from thunkwright.passes.expand.arrays import Array, arrays, function, pack, where
 from thunkwright.passes.folding import FOLDABLE
 
 _FEWEST_PRODUCTS = 1 << 20

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from thunkwright.backends.cpu.matmul.operands import is_loop_invariant
 from thunkwright.fusion.loops import definitions, sums
 from thunkwright.ir import Builder, Instr, ops, reducer
+from thunkwright.ir.arrays import Array, full, where
 from thunkwright.ir.dtypes import F32, F64, PRED, S32
 from thunkwright.passes import Rules
 from thunkwright.passes.algebra.table import IEEE_FLOATS, as_rearranged, integer_range, iota_dimension, uniform
-from thunkwright.passes.expand.arrays import Array, full, where
 
 _FEWEST_CLASSES = 32
 _FEWEST_LABELS = 8  # to pay for the pass over a table

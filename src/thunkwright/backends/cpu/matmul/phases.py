@@ -14,8 +14,8 @@ import numpy as np
 
 from thunkwright.fusion.loops import definitions
 from thunkwright.ir import Builder, Instr, Shape, dtypes, ops
+from thunkwright.ir.arrays import Array, arrays, concatenate, full, where
 from thunkwright.passes import Rules
-from thunkwright.passes.expand.arrays import Array, arrays, concatenate, full, where
 
 _PRODUCTS_WORTH_SPLITTING = 1 << 20
 _FEW_CONVOLUTIONS = 16  # each is compiled apart

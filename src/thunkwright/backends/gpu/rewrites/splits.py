@@ -7,8 +7,8 @@ import math
 from thunkwright.backends.gpu.kernels.teams import BUSY
 from thunkwright.fusion.loops import definitions, idioms
 from thunkwright.ir import Builder, Instr, Shape, ops, reducer
+from thunkwright.ir.arrays import Array, Operand, arrays
 from thunkwright.passes import Rules
-from thunkwright.passes.expand.arrays import Array, Operand, arrays
 
 _BLOCKS = BUSY // 128
 _LONG_ROW = 1 << 15  # one block sums fewer in the time of a launch

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 
 from thunkwright.errors import ShapeError, UnsupportedError
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
+from thunkwright.ir.arrays import Array
 from thunkwright.ir.dtypes import S32
 from thunkwright.ir.graph import called_from
-from thunkwright.passes.expand.arrays import Array
 from thunkwright.passes.expand.dynamic.boundary import is_dynamic, static_shape
 from thunkwright.passes.expand.dynamic.rules import RULES, Padded, Site, reshaped
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Builder, Instr, Shape, ops
+from thunkwright.ir.arrays import Array, Operand, function, one_or_tuple, stack, where
 from thunkwright.ir.dtypes import PRED, S32, S64, U64
 from thunkwright.ir.ops import Dims, WindowDim
-from thunkwright.passes.expand.arrays import Array, Operand, function, one_or_tuple, stack, where
 from thunkwright.support import provenance
 
 Sizes = dict[int, Array]  # by dimension; an s32[] from 0 to the bound

@@ -6,7 +6,7 @@ import ml_dtypes
 
 from thunkwright.errors import Error, ShapeError
 from thunkwright.ir import Instr, Module, Shape, ops
-from thunkwright.passes.expand.arrays import Array, zeros
+from thunkwright.ir.arrays import Array, zeros
 from thunkwright.passes.expand.vendor_calls import (
     attention,
     blas,

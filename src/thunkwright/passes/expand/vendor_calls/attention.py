@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from thunkwright.ir import Shape, ops
+from thunkwright.ir.arrays import Array, stack, where
 from thunkwright.ir.dtypes import F32, F64, PRED, U32, U64
-from thunkwright.passes.expand.arrays import Array, stack, where
 from thunkwright.passes.expand.vendor_calls.call import LibraryCall, expands, largest_magnitude
 
 _FORWARD = [f"__cudnn$fmha{bias}Softmax{dropout}" for bias in ("", "ScaleBias") for dropout in ("", "Dropout")]

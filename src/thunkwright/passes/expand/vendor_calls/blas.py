@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from thunkwright.ir import Layout, Shape, ops
+from thunkwright.ir.arrays import Array
 from thunkwright.ir.dtypes import F32
-from thunkwright.passes.expand.arrays import Array
 from thunkwright.passes.expand.vendor_calls.call import LibraryCall, expands, largest_magnitude, product, scaled
 
 

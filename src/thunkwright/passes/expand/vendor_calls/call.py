@@ -10,8 +10,8 @@ from typing import Any
 
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.ir.arrays import Array, arrays
 from thunkwright.ir.dtypes import F32, S32
-from thunkwright.passes.expand.arrays import Array, arrays
 from thunkwright.support import provenance
 
 _MLIR_ENTRY = re.compile(r"(\w+) = (true|false|-?\d+) *(?=[:,}])")

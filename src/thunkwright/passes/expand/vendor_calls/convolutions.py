@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from thunkwright.errors import ShapeError
 from thunkwright.ir import dtypes, ops
+from thunkwright.ir.arrays import Array, where
 from thunkwright.ir.ops import ConvLabels, Dims, WindowDim
-from thunkwright.passes.expand.arrays import Array, where
 from thunkwright.passes.expand.attributes import read_op
 from thunkwright.passes.expand.vendor_calls.call import Config, LibraryCall, expands, largest_magnitude, product, scaled
 

@@ -2,7 +2,7 @@
 
 from thunkwright.errors import ShapeError
 from thunkwright.ir import ops
-from thunkwright.passes.expand.arrays import Array, pack, zeros
+from thunkwright.ir.arrays import Array, pack, zeros
 from thunkwright.passes.expand.random import threefry
 from thunkwright.passes.expand.vendor_calls.call import LibraryCall, expands
 

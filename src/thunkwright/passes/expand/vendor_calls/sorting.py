@@ -1,7 +1,7 @@
 """Library sorts, and the several spellings of top-k."""
 
 from thunkwright.ir import Shape, ops
-from thunkwright.passes.expand.arrays import Array, function
+from thunkwright.ir.arrays import Array, function
 from thunkwright.passes.expand.vendor_calls.call import LibraryCall, expands
 
 

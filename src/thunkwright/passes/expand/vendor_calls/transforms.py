@@ -3,7 +3,7 @@
 import math
 
 from thunkwright.ir import ops
-from thunkwright.passes.expand.arrays import Array
+from thunkwright.ir.arrays import Array
 from thunkwright.passes.expand.vendor_calls.call import LibraryCall, expands
 
 UNSCALED_INVERSE = "__thunkwright$unscaledInverseFft"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from thunkwright.ir import ops
-from thunkwright.passes.expand.arrays import Array, concatenate, repeat, stack, where
+from thunkwright.ir.arrays import Array, concatenate, repeat, stack, where
 from thunkwright.passes.expand.vendor_calls.call import LibraryCall, expands
 
 _BAND = 3  # a row is three entries of the matrix, from its first that is not zero, and then the right-hand sides
