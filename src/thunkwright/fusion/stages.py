@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from thunkwright.fusion import costs, reasons
 from thunkwright.fusion.loops import definitions, idioms
-from thunkwright.fusion.loops.index import Guarded, Index, Quotient, Remainder, Var
+from thunkwright.fusion.loops.index import Index, Quotient, Remainder, Var
 from thunkwright.fusion.loops.nodes import Expr
 from thunkwright.fusion.loops.plan import StageKind, is_unfused
 from thunkwright.fusion.loops.stage import loop_dims, main_instr
@@ -292,13 +292,17 @@ def _is_slow_to_read(instr: Instr) -> bool:
 
 
 def _is_tangled(stage: Stage, index: Index) -> bool:
-    """Whether an index divides the stage's last loop where no split of that loop can undo it."""
-    last = next((var for var in reversed(stage.variables[: len(stage.dims)]) if var.extent > 1), None)
-    for atom in (atom for i in index for atom in i.terms):
-        if last and last in atom.variables and isinstance(atom, Quotient | Remainder):
-            is_misaligned = len(atom.inner.terms) > 1 and last.extent % atom.divisor and atom.divisor % last.extent
-            if is_misaligned or any(isinstance(term, Guarded) for term in atom.inner.terms):
-                return True
+    """Whether an index divides the loop that would fill the lanes, where no one split of that loop can undo it."""
+    loops = [var for var in stage.variables[: len(stage.dims)] if var.extent > 1]
+    divisions = [atom for i in index for atom in i.terms if isinstance(atom, Quotient | Remainder)]
+    if not loops or not divisions:
+        return False
+    if len(loops) > 1 and loops[-1].extent <= 4 and len({x.divisor for x in divisions if loops[-2] in x.variables}) > 1:
+        return True
+    for atom in (atom for atom in divisions if loops[-1] in atom.variables):
+        is_misaligned = len(atom.inner.terms) > 1 and loops[-1].extent % atom.divisor
+        if is_misaligned or stage.kind == "prefix" or atom.inner.terms.get(loops[-1]) != 1:
+            return True
     return False
 
 
