@@ -209,3 +209,9 @@ def test_an_operand_may_be_an_element_of_a_tuple():
 def test_a_transform_of_an_empty_array_may_have_any_length(backend):
     text = "ENTRY e { x = c64[0,1,0] parameter(0)  y = c64[0,1,0] fft(x), fft_type=FFT, fft_length={1,1} }"
     assert tw.compile(text, backend)(np.zeros((0, 1, 0), np.complex64)).shape == (0, 1, 0)
+
+
+@pytest.mark.parametrize("first", ["%x", "x", "ROOT x"])
+def test_a_body_may_open_right_after_the_result_shape(first):
+    module = tw.parse(f"ENTRY main (x: f32[2]) -> f32[2]{{\n  {first} = f32[2]{{0}} parameter(0)\n}}")
+    assert module.entry.root.shape.dims == (2,)

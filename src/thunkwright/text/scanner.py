@@ -25,7 +25,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,19}(?![0-9.])")
 _WORD = re.compile(r"[%\w.+-]{1,40}|\S")
 _ARRAY_SHAPE = re.compile(ARRAY_SHAPE + r"(?!\s*\{[\d:])")
 _SHAPE = re.compile(_ARRAY_SHAPE.pattern + r"|\((?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+\)")
-_LAYOUT_START = re.compile(r"\{|\s+\{(?=[\d:])")
+_LAYOUT_START = re.compile(r"\{(?!\s*(%|ROOT\b|[\w.-]+\s*=))|\s+\{(?=[\d:])")  # and not a computation's body
 _LAYOUT_FIELD = re.compile(r"([A-Z]+|[#*])(?=\()")
 _BRACKET_OR_HIDING = re.compile(rf'[(){{}}\[\]]|{STRING}|{COMMENT}|"|\n[ \t]*+(?:ROOT )?%?{NAME} = \(*\w+\[')
 _PLAIN = re.compile(r'(?:[^\s,"(){}\[\]/]|/(?![/*]))*+')
