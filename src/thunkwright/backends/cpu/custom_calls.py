@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thunkwright.backends.cpu import linalg
 from thunkwright.backends.cpu.algorithms.sparse import implement_sparse_product
 from thunkwright.backends.cpu.lapack import kernels
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
@@ -42,6 +41,8 @@ def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
     plan = resolve(instr)
     if not isinstance(plan, LapackPlan) or plan.transposed:
         return None
+    from thunkwright.backends.cpu import linalg  # only programs with linear algebra pay for the import
+
     if plan.kind == "syevd" and _drop_unused_eigenvectors(plan, instr):
         return instr
     largest = _UNROLLED_IN_A_LARGE_BATCH if math.prod(plan.batch) >= _LARGE_BATCH else tiny_linalg.LARGEST_ORDER
@@ -83,6 +84,8 @@ def implement(
     """Kernels, or a Python function that fills the results. `prepare` must have run."""
     call = resolve(instr)
     if isinstance(call, LapackPlan):
+        from thunkwright.backends.cpu import linalg
+
         return kernels.implement(call, target) if call.transposed else linalg.implement(call, target)
     if isinstance(call, SparseProduct):
         return implement_sparse_product(call, target)

@@ -13,7 +13,11 @@ from thunkwright.ir.dtypes import S32, S64, DType
 
 GATHERED_ROW = 4  # neighbouring elements that are loaded together for one index
 _NEAR_BYTES = 512
-SHUFFLED_STRIDE = 7  # up to here, loading everything and shuffling beats loading lane by lane
+
+
+def longest_shuffled_stride(elements: int) -> int:
+    """Up to here, loading everything and shuffling beats loading lane by lane. A small array stays in registers."""
+    return 7 if elements > 64 else 4
 
 
 class Lanes(NamedTuple):
@@ -151,19 +155,19 @@ class Addressing:
                 loaded[offset] = self.address(base, offset).load()
             elif self._is_gathered(offset) and lanes.mask is None and self._fits_a_register(base, size):
                 loaded[offset] = self._from_register(base, size, offset, lanes.width)
-            elif offset + 1 in wanted and (rows := self._rows(base, offset, lanes, wanted)):
+            elif offset + 1 in wanted and (rows := self._rows(base, size, offset, lanes, wanted)):
                 loaded |= {offset + k: column for k, column in enumerate(_columns(rows))}
             else:
                 loaded[offset] = self._load(base, size, offset, lanes)
         return [loaded[offset] for offset in offsets]
 
-    def _rows(self, base: Pointer, offset: Affine, lanes: Lanes, wanted: set[Affine]) -> list[Value]:
+    def _rows(self, base: Pointer, size: int, offset: Affine, lanes: Lanes, wanted: set[Affine]) -> list[Value]:
         """For each lane, the wanted elements from `offset` on. No rows, unless that beats a load for each column."""
         if lanes.is_spare:
             return []
         used = [min(lane, lanes.var.high) for lane in range(lanes.width)]
         run = next(k for k in itertools.count(1) if k == lanes.width or offset + k not in wanted)
-        if (strided := self._strided(offset, lanes)) and abs(strided[1]) > SHUFFLED_STRIDE:
+        if (strided := self._strided(offset, lanes)) and abs(strided[1]) > longest_shuffled_stride(size):
             (first, stride), run = strided, 1 << (run.bit_length() - 1)
             if lanes.width % run == 0:
                 start = self.address(base, first)
@@ -196,11 +200,15 @@ class Addressing:
             bare += (guard.inner - guard.index) * bare.terms[guard]
             guards.append(guard)
         strided = self._strided(bare, lanes)
-        if strided is None or not strided[1] or (abs(strided[1]) > SHUFFLED_STRIDE and (guards or lanes.is_spare)):
+        if (
+            strided is None
+            or not strided[1]
+            or (abs(strided[1]) > longest_shuffled_stride(size) and (guards or lanes.is_spare))
+        ):
             return self.address(base, offset).load(width, mask)
         first, stride = strided
         start = self.address(base, first)
-        if abs(stride) > SHUFFLED_STRIDE:
+        if abs(stride) > longest_shuffled_stride(size):
             value = start.load().splat(width)
             for lane in range(1, lanes.var.extent):
                 value = value.with_lane(lane, start[lane * stride])

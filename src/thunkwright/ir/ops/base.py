@@ -24,6 +24,10 @@ class Op:
     arity: ClassVar[int | None] = None  # None: any number of operands
     callee_fields: ClassVar[tuple[str, ...]] = ()
 
+    def __repr__(self) -> str:
+        fields = (f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self) if field.repr)
+        return f"{type(self).__qualname__}({', '.join(fields)})"
+
     @property
     def has_side_effect(self) -> bool:
         return False
@@ -86,7 +90,7 @@ def op(opcode: str, arity: int | None = None) -> Callable[[OpClass], OpClass]:
 
     def declare(cls: OpClass) -> OpClass:
         if "__annotations__" in vars(cls) or "__annotate_func__" in vars(cls):  # making a dataclass is slow
-            dataclasses.dataclass(frozen=True)(cls)
+            dataclasses.dataclass(frozen=True, repr=False)(cls)
         cls.opcode = opcode
         cls.arity = cls.arity if arity is None else arity
         cls.callee_fields = tuple(f.name for f in dataclasses.fields(cls) if "Computation" in str(f.type))

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 
-from thunkwright.codegen.nests.addressing import GATHERED_ROW, SHUFFLED_STRIDE
+from thunkwright.codegen.nests.addressing import GATHERED_ROW, longest_shuffled_stride
 from thunkwright.codegen.nests.levels import Level, merged_levels, weight
 from thunkwright.fusion.loops.index import Affine, Lookup, Var
 from thunkwright.fusion.loops.nodes import Fold, KernelBuffer, Load, Nest, Where, in_order, lookups
@@ -42,6 +42,7 @@ class Schedule:
         self._lanes = self._lane_count()
 
         self._points = math.prod(level.extent for level in self.loops)
+        self._shuffled_stride = longest_shuffled_stride(self._points)
         self._longest_fold = max(map(_size, self.folds.values()), default=1)
         self._copies, self._transposes = 1, False
         few = self._points * self._longest_fold <= _TOO_FEW_FOR_VECTORS
@@ -135,14 +136,14 @@ class Schedule:
         if is_store:
             is_filled = stride > 1 and all({offset + k, offset + (k - stride)} & self._stored for k in range(1, stride))
             return 2 if is_filled or self._woven(offset, stride) else 2 * width
-        if abs(stride) <= SHUFFLED_STRIDE:
+        if abs(stride) <= self._shuffled_stride:
             return abs(stride)
         across = self._across(offset)
         return 1.5 * width if across is None else 2 + 2 * width / min(across.extent, width)
 
     def _woven(self, offset: Affine, stride: int | None) -> Level | None:
         """A short loop whose steps fill the gaps of a strided store, so that unrolling it makes one plain store."""
-        levels = (level for level in self.loops if level.extent == stride and level.extent <= SHUFFLED_STRIDE)
+        levels = (level for level in self.loops if level.extent == stride and level.extent <= self._shuffled_stride)
         return next((level for level in levels if offset.stride(level.var) == 1), None)
 
     def _across(self, offset: Affine) -> Level | None:
@@ -236,7 +237,7 @@ class Schedule:
         vector, innermost = self.vector, [levels[-1] for levels in self.folds.values() if levels]
         for offset, is_store in self._accesses if vector else ():
             assert vector is not None
-            strided = not is_store and abs(_lane_stride(offset, vector, vector.width) or 0) > SHUFFLED_STRIDE
+            strided = not is_store and abs(_lane_stride(offset, vector, vector.width) or 0) > self._shuffled_stride
             across = self._across(offset) if strided else None
             if across and across is not vector and across in free + innermost:
                 self._transposes = True
