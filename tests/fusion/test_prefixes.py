@@ -61,3 +61,21 @@ def test_sums_from_an_end(window):
       ROOT r = f32[{rows},{columns}] reduce-window(x, zero), window={{{window}}}, to_apply=add
     }}"""
     agrees(program, whole_numbers(20, 30))
+
+
+def test_a_reducer_with_a_branch():
+    program = """
+    first { x = f32[] parameter(0)  ROOT y = f32[] negate(f32[] negate(x)) }
+    larger {
+      a = f32[] parameter(0)
+      b = f32[] parameter(1)
+      wins = pred[] compare(a, b), direction=GT
+      ROOT c = f32[] conditional(wins, a, b), true_computation=first, false_computation=first
+    }
+    ENTRY main {
+      x = f32[100] parameter(0)
+      least = f32[] constant(-inf)
+      ROOT r = f32[100] reduce-window(x, least), window={size=100 pad=99_0}, to_apply=larger
+    }"""
+    values = np.sin(np.arange(100, dtype=np.float32) ** 2) * np.arange(100, dtype=np.float32)
+    np.testing.assert_array_equal(tw.compile(program)(values), np.maximum.accumulate(values))

@@ -199,3 +199,12 @@ def test_tests_of_the_counter_are_settled_only_where_they_never_change(dtype, of
     assert interpreter.Interpreter(after).run([np.int32(0)]) == interpreter.Interpreter(build()).run([np.int32(0)])
     tests = [instr for instr in after.instructions() if instr.op == ops.Compare("GE")]
     assert bool(tests) == (offset != 0)
+
+
+def test_a_vector_of_counters_is_no_counter():
+    b = Builder(Computation("main"))
+    start = full(b, Shape(S32, (3,)), 0)
+    b.computation.root = repeat(TRIPS, [start], [], lambda i, x: [x + Array(i.b, i.b.constant([1, 2, 3], S32))])[
+        0
+    ].instr
+    assert tw.compile(str(Module("loop", b.computation)))().tolist() == [10, 20, 30]

@@ -45,7 +45,7 @@ def settle_counter_tests(b: Builder, instr: Instr) -> Instr | None:
 
 def _extremes(x: Instr, ranges: dict[Instr, Range], settled: dict[Instr, bool], loop: Loop, trips: int) -> list[int]:
     """Values between which `x` stays if it does not overflow. Empty, if that is not known."""
-    if (index := state_index(x)) is not None:
+    if (index := state_index(x)) is not None and not x.shape.dims:
         start, step = uniform(loop.initial[index]), counter_step(loop.following[index], index)
         return [] if start is None or step is None else [int(start), int(start) + step * (trips - 1)]
     if (value := uniform(x)) is not None:

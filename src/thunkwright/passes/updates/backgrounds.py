@@ -74,7 +74,7 @@ def _as_rejoined(step: Instr) -> Change | None:
     (test, kept, rest), (other_test, *others) = sorted((x.operands for x in terms), key=lambda xs: _is_zero(xs[1]))
     places = tuple((x, 0) for x in step.parent.instructions if x in between and is_update(x))
     is_split = test is other_test and _is_zero(rest) and _is_zero(others[0]) and others[1] is kept
-    if not is_split or len(places) > _MOST_PLACES:
+    if not is_split or test.shape.dims != step.shape.dims or len(places) > _MOST_PLACES:
         return None
     return Change(kept, uniform(rest), places, frozenset([*between, *terms]))
 

@@ -69,7 +69,8 @@ def read_through_mask(b: Builder, instr: Instr) -> Instr | None:
     if not isinstance(masked.op, ops.Select) or masked.shape.size < LEAST_ELEMENTS:
         return None
     which, *sides = masked.operands
-    if not (as_broadcast(which) and _is_only_read_in_part(masked, [])) or all(uniform(x) is None for x in sides):
+    is_mask = which.shape.dims and as_broadcast(which) and any(uniform(x) is not None for x in sides)
+    if not is_mask or not _is_only_read_in_part(masked, []):
         return None
     return b.add(masked.op, *(b.add(instr.op, x, *places) for x in masked.operands))
 
