@@ -241,6 +241,7 @@ def test_other_ways_of_running(options):
 @pytest.mark.parametrize("aliases", ["{}: (1, {})", "{}: (2, {})", "{0}: (0, {})", "{}: (0, {}), {}: (0, {})"])
 @on_plugin
 def test_an_alias_that_does_not_fit_is_refused(aliases):
+    jax.devices()  # JAX holds back handlers until its backend has started
     call = f'custom_call_target="{register(add_steps)}", output_to_operand_aliasing={{{aliases}}}'
     with pytest.raises(tw.Error, match="alias"):
         tw.compile(

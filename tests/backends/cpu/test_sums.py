@@ -1,5 +1,6 @@
 """Long sums stay within the documented bound, on every backend."""
 
+import importlib
 import re
 
 import jax
@@ -80,6 +81,7 @@ def test_complex_terms(name):
 @pytest.mark.parametrize("name", ["columns", "window", "shallow matmul", "convolution", "running", "running down"])
 def test_on_the_gpu(name, monkeypatch):
     """As if other rows filled the device, which leaves each to a few threads."""
+    importlib.import_module("thunkwright.backends.gpu.backend")  # or its modules would keep the patched values
     monkeypatch.setattr("thunkwright.backends.gpu.kernels.teams.MOST_THREADS", 2)
     monkeypatch.setattr("thunkwright.backends.gpu.kernels.teams.BUSY", 2)
     assert_accurate(name, np.float32, **GPU, disable_passes=["split_long_loops"])
