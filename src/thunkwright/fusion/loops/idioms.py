@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from thunkwright.ir import Computation, DType, Instr, dtypes, ops
 
+SHORTEST_PREFIX = 8  # below this, each window is unrolled, and vectors run across the rows
 _MONOIDS = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor)
 
 
@@ -51,7 +52,8 @@ def cumulative_dimension(instr: Instr) -> int | None:
     if len(wide) != 1 or shape.dims != instr.operands[0].shape.dims:
         return None
     size = shape.dims[wide[0]]
-    return wide[0] if op.window[wide[0]] == ops.WindowDim(size, low=size - 1) and monoid(op.to_apply) else None
+    is_running = size >= SHORTEST_PREFIX and op.window[wide[0]] == ops.WindowDim(size, low=size - 1)
+    return wide[0] if is_running and monoid(op.to_apply) else None
 
 
 def disjoint_update_dims(instr: Instr) -> list[int]:

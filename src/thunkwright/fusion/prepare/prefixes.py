@@ -9,7 +9,6 @@ from thunkwright.ir.arrays import Array, arrays, concatenate, one_or_tuple, repe
 from thunkwright.passes import Rules
 
 _RUN = 64  # elements that are combined in turn
-_SHORTEST = 9  # below this, each window is unrolled and fuses with its neighbours
 _Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 rewrite_prefixes = Rules("rewrite_prefixes")
@@ -22,7 +21,12 @@ def one_dimension_at_a_time(b: Builder, instr: Instr) -> Instr | None:
     assert isinstance(op, ops.ReduceWindow)
     wide = [d for d, w in enumerate(op.window) if w != ops.WindowDim(1)]
     along = next(
-        (d for d in wide if x.shape.dims[d] >= _SHORTEST and _runs_from_an_end(op.window[d], x.shape.dims[d])), None
+        (
+            d
+            for d in wide
+            if x.shape.dims[d] >= idioms.SHORTEST_PREFIX and _runs_from_an_end(op.window[d], x.shape.dims[d])
+        ),
+        None,
     )
     combine, dtype = idioms.monoid(op.to_apply), x.shape.dtype
     if len(wide) < 2 or along is None or not combine or idioms.accumulator_type(dtype) is not dtype:
@@ -44,7 +48,7 @@ def run_forwards(b: Builder, instr: Instr) -> Instr | None:
         return None
     [axis], dtype, plain = wide, xs[0].dtype, idioms.monoid(op.to_apply)
     window, extent = op.window[axis], xs[0].dims[axis]
-    if not _runs_from_an_end(window, extent) or (not plain and extent < _SHORTEST):
+    if not _runs_from_an_end(window, extent) or extent < idioms.SHORTEST_PREFIX:
         return None
     if idioms.cumulative_dimension(instr) is not None and idioms.accumulator_type(dtype) is dtype:
         return None
