@@ -20,6 +20,9 @@ from thunkwright.target import Target
 
 _LAPACK = "lapack."  # the prefix of symbols
 _LARGEST_UNTHREADED = 128 * 128  # elements; waking the library's threads for less costs more than they save
+_BLOCKED = ("getrf", "potrf", "trsm", "geqrf", "orgqr", "ormqr")
+# The threads of the other routines meet at every column. That gains little, and costs a lot when a core is busy.
+_LARGEST_UNTHREADED_BY_COLUMNS = 768 * 768
 _CALL_NANOSECONDS = 200
 
 symbols.provide(_LAPACK, lambda symbol: library.address(symbol.removeprefix(_LAPACK)))
@@ -36,7 +39,7 @@ def implement(plan: LapackPlan, target: Target) -> Implementation:
             offsets[buffer] = scratch_bytes
             scratch_bytes += (buffer.size * buffer.dtype.size // ALIGNMENT + 1) * ALIGNMENT
     largest = max(buffer.size for buffer in plan.buffers if buffer.operand is not None)
-    large = largest > _LARGEST_UNTHREADED
+    large = largest > (_LARGEST_UNTHREADED if plan.kind in _BLOCKED else _LARGEST_UNTHREADED_BY_COLUMNS)
     tasks = task_count(target, count, count * (_CALL_NANOSECONDS + 10 * largest))
 
     def solve_share(frame: Frame, scratch: Pointer, tasks: int) -> None:
