@@ -1,23 +1,22 @@
 """What the compiler knows about the machine that it compiles for."""
 
 import functools
-import math
-import os
-import platform
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from thunkwright.errors import OptionError
+from thunkwright.systems import System, this_architecture, this_system
 
 _V2 = frozenset({"sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_ARM = frozenset({"neon", "crc"})
+_ARM_V8_2 = _ARM | {"lse", "fullfp16", "rdm", "rcpc", "dotprod"}
 _NAMED_CPUS = {
     "x86-64-v2": ("x86_64", _V2),
     "x86-64-v3": ("x86_64", _V3),
     "x86-64-v4": ("x86_64", _V4),
-    "neoverse-n1": ("aarch64", frozenset({"neon"})),
-    "cortex-a72": ("aarch64", frozenset({"neon"})),
+    "cortex-a72": ("aarch64", _ARM),
+    "neoverse-n1": ("aarch64", _ARM_V8_2),
 }
 
 
@@ -28,10 +27,11 @@ class Target:
     features: frozenset[str]
     threads: int = 1
     cache_bytes: int = 512 << 10  # the largest cache that a core has to itself
+    system: System = field(default_factory=this_system)
 
     @property
     def triple(self) -> str:
-        return "nvptx64-nvidia-cuda" if self.is_gpu else f"{self.architecture}-unknown-linux-gnu"
+        return "nvptx64-nvidia-cuda" if self.is_gpu else self.system.triple(self.architecture)
 
     @property
     def is_gpu(self) -> bool:
@@ -64,31 +64,20 @@ class Target:
 def _host() -> tuple[str, frozenset[str]]:
     import llvmlite.binding as llvm  # slow to import, and parsing or interpreting never needs it
 
+    if this_architecture() == "aarch64":
+        return llvm.get_host_cpu_name(), this_system().arm_features()
     return llvm.get_host_cpu_name(), frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
 
 
 @functools.cache
 def _private_cache_bytes() -> int:
-    try:
-        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return Target.cache_bytes
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):  # no cgroup, or the quota is "max"
-        return cores
+    return this_system().private_cache_bytes() or Target.cache_bytes
 
 
 def find_target(cpu: str = "host", threads: int | None = None) -> Target:
-    threads = threads or usable_cores()
+    threads = threads or this_system().usable_cores()
     if cpu == "host":
-        return Target(platform.machine(), *_host(), threads, _private_cache_bytes())
+        return Target(this_architecture(), *_host(), threads, _private_cache_bytes())
     if cpu not in _NAMED_CPUS:
         raise OptionError(f"unknown cpu {cpu!r}", remedy=f"use host, {', '.join(_NAMED_CPUS)}")
     architecture, features = _NAMED_CPUS[cpu]
@@ -101,4 +90,5 @@ def gpu_target(architecture: int) -> Target:
 
 
 def runs_here(target: Target) -> bool:
-    return target.architecture == platform.machine() and target.features <= _host()[1]
+    is_like_this = target.system == this_system() and target.architecture == this_architecture()
+    return is_like_this and target.features <= _host()[1]

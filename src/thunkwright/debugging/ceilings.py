@@ -15,8 +15,8 @@ from thunkwright.ir.dtypes import F32
 from thunkwright.options import Options
 from thunkwright.runtime import loader
 from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core import linux
 from thunkwright.runtime.image import build_image
+from thunkwright.systems import this_system
 from thunkwright.target import Target, find_target
 from thunkwright.thunks.tree import Allocation, CommandBuffer, Launch, Program, Sequential, Slice
 
@@ -33,7 +33,7 @@ def measure_ceilings(threads: int) -> Ceilings:
     """Each is the best of several tries, since whatever else runs on the machine only slows them."""
     target = find_target(threads=threads)
     lanes, tasks = target.vector_bytes // F32.size, _TASKS_PER_THREAD * threads
-    vectors = min(_STREAMED_BYTES, linux.memory_bytes() // 16) // (target.vector_bytes * tasks * _STREAMS)
+    vectors = min(_STREAMED_BYTES, this_system().memory_bytes() // 16) // (target.vector_bytes * tasks * _STREAMS)
     data = np.ones(tasks * _STREAMS * vectors * lanes, np.float32)
 
     def arithmetic(frame: Frame) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import PRED, S64, U8
-from thunkwright.runtime.core import linux, threads
+from thunkwright.runtime.core import system, threads
 from thunkwright.runtime.core.driver import Command, emit_walk
 from thunkwright.runtime.core.language import AtomicField, Field, Procedure, Struct, call, leave_if
 from thunkwright.runtime.devices.messages import Link, current_link
@@ -86,14 +86,14 @@ def log_entry(fn: Function, sheet_address: Value, timer: Value, start: Value, en
 
 @Procedure
 def timed_task(fn: Function, job_address: Value, task: Value, local: Value, run: Value) -> None:
-    job, start = _TimedJob(job_address), linux.nanoseconds(fn)
+    job, start = _TimedJob(job_address), system.nanoseconds(fn)
     call(fn, job.kernel, job.arguments, task, local, run)
-    log_entry(fn, job.sheet, job.timer, start, linux.nanoseconds(fn), 1)
+    log_entry(fn, job.sheet, job.timer, start, system.nanoseconds(fn), 1)
 
 
 @Procedure
 def read_clock(fn: Function) -> Value:
-    return linux.nanoseconds(fn)
+    return system.nanoseconds(fn)
 
 
 @Procedure

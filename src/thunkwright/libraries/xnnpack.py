@@ -18,7 +18,7 @@ from thunkwright.libraries.base import Refusal
 from thunkwright.libraries.graphs import Api, Graph, GraphLibrary, on_stack, size_in_bytes, words
 from thunkwright.libraries.onednn import is_matrix_product
 from thunkwright.libraries.tiles import Node
-from thunkwright.runtime.core import linux
+from thunkwright.runtime.core import system
 from thunkwright.runtime.core.language import WORD, Atomic, memory
 
 # Unary ops go by the names of their functions, since builds number them differently.
@@ -181,7 +181,7 @@ class _Graph(Graph):
         with fn.repeat() as stop_if:  # only another caller of the same graph can make a task wait
             stop_if(Atomic(runtimes + WORD * (self._count + turn.get())).swap_if(0, 1))
             turn.set((turn.get() + 1) % self._count)
-            linux.yield_core(fn)
+            system.yield_core(fn)
         runtime = memory(runtimes)[turn.get()]
         self.attempt(frame, table, "xnn_setup_runtime_v2", runtime, len(addresses), bindings)
         self.attempt(frame, table, "xnn_invoke_runtime", runtime)
@@ -192,7 +192,7 @@ def _with_slack(frame: Frame, address: Value, size: int) -> Value:
     """The same bytes, where reading past them cannot fault: a copy, if they end too near the end of a page."""
     fn, last = frame.fn, address + (size - 1)
     safe, copy = fn.variable(address), frame.local(U8, size + _READS_PAST)
-    with fn.when((last & (linux.PAGE - 1)) >= linux.PAGE - _READS_PAST, rare=True):
+    with fn.when((last & (system.PAGE - 1)) >= system.PAGE - _READS_PAST, rare=True):
         copy.copy_from(memory(address, U8), size)
         safe.set(copy.address.to(S64))
     return safe.get()

@@ -15,9 +15,10 @@ from thunkwright.codegen.native import jit
 from thunkwright.codegen.native.linker import Code, Library
 from thunkwright.errors import HandlerError, LimitError, UnsupportedError
 from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, linux, threads
+from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, threads
 from thunkwright.runtime.core.language import WORD, Procedure
 from thunkwright.support import cancelling, capsules, forking
+from thunkwright.systems import this_system
 from thunkwright.target import find_target
 
 EXPORTS = (
@@ -96,7 +97,7 @@ class Host:
         self.share_block = self._function(entry.share_block, ctypes.py_object)
         self._take_block = self._function(entry.take_block, ctypes.c_int64)
         self._recover_heap = self._function(blocks.recover_from_fork, None)
-        self._heap[blocks.Heap.words["most_idle"]] = linux.memory_bytes() // 4
+        self._heap[blocks.Heap.words["most_idle"]] = this_system().memory_bytes() // 4
         os.register_at_fork(after_in_child=self._forget_threads)
         # Workers and results outlive the interpreter's modules, so none of this may ever be freed.
         add_reference((self, _NAME, _CAPSULE_NAME))

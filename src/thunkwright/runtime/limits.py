@@ -1,16 +1,16 @@
 """Refusing a program that does not fit in memory."""
 
 from thunkwright.errors import LimitError
-from thunkwright.runtime.core import linux
+from thunkwright.systems import this_system
 
 
 def require_memory(needed: int) -> None:
-    if needed > linux.memory_bytes():
+    if needed > this_system().memory_bytes():
         raise lack_of_memory(needed)
 
 
 def lack_of_memory(needed: int) -> LimitError:
-    limit = linux.memory_bytes()
+    limit = this_system().memory_bytes()
     have = "there is only" if needed > limit else "too little is free of"
     return LimitError(
         f"the program needs {_amount(needed)} of memory, and {have} {_amount(limit)}",

@@ -7,17 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 from thunkwright.options import Options, unknown
+from thunkwright.systems import this_system
 
-# Where each wheel puts its library, from `site-packages`. The order is their priority.
-_FILES = {"onednn": "../../libdnnl.so.3", "xnnpack": "executorch/lib/libexecutorch_backend_xnnpack.so"}
+# Where each wheel puts its library, from `site-packages`, and its name and version. The order is their priority.
+_FILES = {
+    "onednn": ("../..", "dnnl", 3),
+    "xnnpack": ("executorch/lib", "executorch_backend_xnnpack", None),
+}
 
 registered: dict[str, Callable[..., Any]] = {}  # the user's own, which `libraries.register` adds
 
 
 @functools.cache
 def _from_wheel(name: str) -> str:
+    place, library, version = _FILES[name]
+    file = os.path.join(place, this_system().library_file(library, version))
     folders = [folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))]
-    return next(filter(os.path.isfile, (os.path.normpath(os.path.join(x, _FILES[name])) for x in folders)), "")
+    return next(filter(os.path.isfile, (os.path.normpath(os.path.join(x, file)) for x in folders)), "")
 
 
 def path(name: str, options: Options) -> str:

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from thunkwright.target import Target
 
 always_verify = False  # the tests turn it on
 
-_idle_machines: dict[tuple[str, frozenset[str]], list[Any]] = {}
+_idle_machines: dict[tuple[str, str, frozenset[str]], list[Any]] = {}
 # llvmlite puts one lock round all its calls. LLVM needs none while each thread has its own context and machine.
 _emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
@@ -39,15 +39,19 @@ def tuned_for(target: Target) -> Iterator[None]:
 
 def _feature_flags(target: Target) -> str:
     """A CPU's name implies all of its features, and a virtual machine may hide some of them."""
-    implied = llvm.get_host_cpu_features().keys() if target.cpu == llvm.get_host_cpu_name() else set()
-    hidden = implied - target.features
+    implied: Iterable[str] = ()
+    if target.architecture == "aarch64":
+        implied = target.system.arm_feature_names
+    elif target.cpu == llvm.get_host_cpu_name():
+        implied = llvm.get_host_cpu_features()
+    hidden = set(implied) - target.features
     return ",".join([*(f"-{name}" for name in sorted(hidden)), *(f"+{name}" for name in sorted(target.features))])
 
 
 @contextmanager
 def _machine(target: Target) -> Iterator[Any]:
     """A target machine that no other thread is using."""
-    idle = _idle_machines.setdefault((target.cpu, target.features), [])
+    idle = _idle_machines.setdefault((target.triple, target.cpu, target.features), [])
     try:
         machine = idle.pop()
     except IndexError:

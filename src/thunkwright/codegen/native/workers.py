@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
 from thunkwright.codegen.native.llvm import Translation
-from thunkwright.target import usable_cores
+from thunkwright.systems import this_system
 
 
 class Workers:
     """The caller joins in when it has to wait. So a small compile starts no thread, and none needs one to start."""
 
     def __init__(self) -> None:
-        self.cores = usable_cores()
+        self.cores = this_system().usable_cores()
         self._waiting: SimpleQueue[Translation | None] = SimpleQueue()
         self._finished: SimpleQueue[Translation] = SimpleQueue()
         self._threads: list[threading.Thread] = []

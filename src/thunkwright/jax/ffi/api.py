@@ -7,7 +7,7 @@ from thunkwright.codegen.values import Value, select
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.jax.ffi import structs, tasks
 from thunkwright.jax.ffi.structs import Code, Context, Failure, Future, HandlerStage, QueryArgs, Site, State, StateArgs
-from thunkwright.runtime.core import driver, linux
+from thunkwright.runtime.core import driver, system
 from thunkwright.runtime.core.language import (
     WORD,
     Atomic,
@@ -147,7 +147,7 @@ def ffi_create_future(fn: Function, address: Value) -> Value:
 def _complete(future: Future, error: Word) -> None:
     future.error = error
     future.is_ready.store(1)
-    linux.wake(future.is_ready.address)  # which does not touch the memory, so the waiter may have freed it
+    system.wake(future.is_ready.address)  # which does not touch the memory, so the waiter may have freed it
 
 
 @Procedure

@@ -16,7 +16,7 @@ from thunkwright.jax.ffi.structs import (
     Site,
     State,
 )
-from thunkwright.runtime.core import driver, linux
+from thunkwright.runtime.core import driver, system
 from thunkwright.runtime.core.language import WORD, Procedure, Word, c_string, call, leave_if, memory, symbol
 from thunkwright.runtime.devices.messages import current_link
 
@@ -62,7 +62,7 @@ def ffi_run_stage(fn: Function, address: Value, stage: Value) -> Value:
     leave_if(error.ne(0) | future.address.eq(0), error)
     with fn.repeat() as stop_if:
         stop_if(future.is_ready.load().ne(0))
-        linux.sleep_while(future.is_ready.address, fn.index(0))
+        system.sleep_while(future.is_ready.address, fn.index(0))
     error = future.error
     call(fn, "free", future.address)
     return error

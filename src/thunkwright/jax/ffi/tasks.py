@@ -6,17 +6,16 @@ Each starts when a task finds none idle, and sleeps between tasks.
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value
-from thunkwright.runtime.core import processor
+from thunkwright.runtime.core import mutexes, processor, system
 from thunkwright.runtime.core.language import (
-    MUTEX_BYTES,
     Field,
     Procedure,
     Struct,
     call,
-    holding,
     start_thread,
     symbol,
 )
+from thunkwright.runtime.core.mutexes import holding
 
 QUEUE_SYMBOL = "thunkwright_ffi_queue"
 
@@ -31,8 +30,8 @@ class Queue(Struct):
     """All zeros is an empty one with no threads, which is what a forked child needs."""
 
     mutex = Field()
-    has_tasks = Field(at=MUTEX_BYTES)  # a condition variable
-    first = Field(at=2 * MUTEX_BYTES)
+    arrivals = Field()  # how many tasks have been queued. Idle threads sleep on this
+    first = Field()
     last = Field()
     threads = Field()
     unfinished = Field()
@@ -46,7 +45,10 @@ def ffi_serve_tasks(fn: Function, unused: Value) -> None:
         with holding(queue.address_of("mutex")):
             with fn.repeat() as stop_if:
                 stop_if(queue.first.ne(0))
-                call(fn, "pthread_cond_wait", queue.address_of("has_tasks"), queue.address_of("mutex"))
+                seen = queue.arrivals
+                mutexes.unlock(fn, queue.address_of("mutex"))
+                system.sleep_while(queue.address_of("arrivals"), seen)
+                mutexes.lock(fn, queue.address_of("mutex"))
             taken.set(queue.first)
             queue.first = Task(taken.get()).next
         task = Task(taken.get())
@@ -74,5 +76,6 @@ def ffi_enqueue(fn: Function, function: Value, data: Value, most_threads: Value)
             with fn.when(queue.first.eq(0)):
                 queue.first = task.address
             queue.last, queue.unfinished = task.address, queue.unfinished + 1
-    call(fn, "pthread_cond_signal", queue.address_of("has_tasks"))
+            queue.arrivals += 1
+    system.wake_one(queue.address_of("arrivals"))
     return queued.get()

@@ -10,7 +10,8 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
 from thunkwright.runtime.core import processor, threads
-from thunkwright.runtime.core.language import Field, Procedure, Struct, as_int, call, holding
+from thunkwright.runtime.core.language import Field, Procedure, Struct, as_int, call
+from thunkwright.runtime.core.mutexes import holding
 
 # Each job needs a slot in OpenBLAS's tables. Its own workers, which it still uses for LU, take theirs from the bottom.
 SLOTS = 64

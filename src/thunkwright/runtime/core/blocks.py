@@ -14,22 +14,21 @@ from thunkwright.codegen.kernel import ALIGNMENT
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import PRED, S64
-from thunkwright.runtime.core import linux
+from thunkwright.runtime.core import system
 from thunkwright.runtime.core.language import (
-    MUTEX_BYTES,
     WORD,
     AtomicField,
     Field,
     Procedure,
     Struct,
     call,
-    holding,
     leave_if,
     memory,
     round_up,
     start_thread,
     symbol,
 )
+from thunkwright.runtime.core.mutexes import holding
 
 HEAP_SYMBOL = "thunkwright_heap"
 
@@ -43,7 +42,8 @@ _SWEEP_SECONDS = 4  # an idle block lasts between one and two of these
 class Heap(Struct):
     """It starts with the mutex that guards it. Three tables by size class follow it."""
 
-    most_idle = Field(at=MUTEX_BYTES)
+    mutex = Field()
+    most_idle = Field()
     idle = Field()  # the bytes in the free lists
     used = Field()  # the bytes that have an owner
     peak = Field()  # the most that was used at once since the last sweep, or that this sweep left
@@ -104,13 +104,13 @@ def create_block(fn: Function, capacity: Value) -> Value:
     heap = _heap(fn)
     heap.mappings += 1
     stagger = heap.mappings * 5 % 12 * 256 + 1024
-    boundary = select(capacity >= linux.HUGE_PAGE, fn.index(linux.HUGE_PAGE), linux.PAGE)
-    mapped = capacity + boundary + linux.PAGE
-    origin = linux.map_pages(mapped)
+    boundary = select(capacity >= system.HUGE_PAGE, fn.index(system.HUGE_PAGE), system.PAGE)
+    mapped = capacity + boundary + system.PAGE
+    origin = system.map_pages(mapped)
     leave_if(origin.eq(0))
     start = round_up(origin, boundary)
-    with fn.when(capacity >= linux.HUGE_PAGE):
-        linux.prefer_huge_pages(start, capacity & -linux.HUGE_PAGE)
+    with fn.when(capacity >= system.HUGE_PAGE):
+        system.prefer_huge_pages(start, capacity & -system.HUGE_PAGE)
     header = _header(start + stagger)
     header.origin, header.mapped = origin, mapped
     return start + stagger
@@ -137,7 +137,7 @@ def free_block(fn: Function, block: Value) -> None:
         _heap(fn).untrimmed += _header(block).capacity
         call(fn, "free", origin)
     with fn.when(mapped.ne(0)):
-        linux.unmap_pages(origin, mapped)
+        system.unmap_pages(origin, mapped)
 
 
 @Procedure
@@ -214,7 +214,7 @@ def sweeper(fn: Function, unused: Value) -> None:
         goes_on = sweep(fn)
         with fn.when(_heap(fn).untrimmed >= _WORTH_GIVING_BACK):
             _heap(fn).untrimmed = 0
-            linux.trim_heap(fn)
+            system.trim_heap(fn)
         stop_if(goes_on.eq(0))
 
 
@@ -236,7 +236,7 @@ def recover_from_fork(fn: Function) -> None:
     """In the child, which has none of the other threads."""
     heap = _heap(fn)
     heap.has_sweeper = 0
-    with fn.when(memory(heap.address)[0].ne(0)):  # one of them held the mutex, so the free lists may be half changed
+    with fn.when(heap.mutex.ne(0)):  # one of them held it, so the free lists may be half changed
         most_idle = heap.most_idle
         call(fn, "memset", heap.address, 0, HEAP_BYTES)
         heap.most_idle = most_idle

@@ -10,7 +10,7 @@ from enum import IntEnum
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import PRED, S64, U8, U32
-from thunkwright.runtime.core import linux, processor, threads
+from thunkwright.runtime.core import processor, system, threads
 from thunkwright.runtime.core.language import (
     WORD,
     AtomicField,
@@ -109,7 +109,7 @@ def has_failed(run: Value) -> Value:
 @Procedure
 def poll(fn: Function, address: Value) -> Value:
     """Now and then, ask Python whether to go on. Not zero once the call has to end."""
-    run, now = DriverState(address), linux.nanoseconds(fn, coarse=True)
+    run, now = DriverState(address), system.nanoseconds(fn, coarse=True)
     due = run.next_poll
     with fn.when((now >= due) & run.stopped.eq(0), rare=True), fn.when(call(fn, "pthread_self").eq(run.caller)):
         run.next_poll = now + _POLL_NS

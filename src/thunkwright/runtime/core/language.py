@@ -5,8 +5,7 @@ Every value that crosses a call or sits in a struct is a word, an s64. Addresses
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,7 +17,6 @@ from thunkwright.ir.dtypes import PRED, S32, S64, DType
 
 Word = Value | int
 WORD = 8
-MUTEX_BYTES = 64  # zeros are an unlocked mutex
 
 
 def memory(address: Value, dtype: DType = S64) -> Pointer:
@@ -26,11 +24,22 @@ def memory(address: Value, dtype: DType = S64) -> Pointer:
 
 
 def call(fn: Function, callee: str | Value, *arguments: Word) -> Value:
-    """Call a C function, by name or by address, whose arguments and result are integers or pointers."""
+    """Call a C function, by name or by address, whose arguments and result are integers or pointers.
+
+    It must not be variadic, and any argument after the eighth must be a whole word: Apple packs the rest on the stack.
+    """
     words = [fn.index(argument).to(S64) for argument in arguments]
     if isinstance(callee, str):
         return fn.call(callee, S64, *words)
     return fn.effect(S64, 1, f"call i64 {callee.to(ADDRESS).ref}({', '.join(map(str, words))})")
+
+
+def call_variadic(fn: Function, name: str, named: Sequence[Word], others: Sequence[Word]) -> Value:
+    """Call a C function whose parameters end in `...`. On Apple's processors the others go on the stack."""
+    parameters = ", ".join([*["i64"] * len(named), "..."])
+    words = ", ".join(str(fn.index(argument).to(S64)) for argument in (*named, *others))
+    fn.declare(name, f"declare i64 @{name}({parameters})")
+    return fn.effect(S64, 1, f"call i64 ({parameters}) @{name}({words})")
 
 
 def as_int(result: Value) -> Value:
@@ -108,6 +117,10 @@ class Atomic:
         """Returns the sum."""
         return self._fn.effect(S64, 1, f"atomicrmw add {self._pointer}, {self._fn.index(amount)} seq_cst") + amount
 
+    def swap(self, value: Word) -> Value:
+        """Returns what it was."""
+        return self._fn.effect(S64, 1, f"atomicrmw xchg {self._pointer}, {self._fn.index(value)} seq_cst")
+
     def swap_if(self, expected: Word, value: Word) -> Value:
         """Store `value` if the word is `expected`, and say whether it was."""
         fn, outcome = self._fn, self._fn.fresh()
@@ -118,14 +131,6 @@ class Atomic:
 def fence(fn: Function) -> None:
     """Keep earlier stores ahead of later loads."""
     fn.line("fence seq_cst")
-
-
-@contextmanager
-def holding(mutex: Value) -> Iterator[None]:
-    """The body must not leave the procedure."""
-    call(mutex.fn, "pthread_mutex_lock", mutex)
-    yield
-    call(mutex.fn, "pthread_mutex_unlock", mutex)
 
 
 class _Member:

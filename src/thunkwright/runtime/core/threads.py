@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.runtime.core import linux, processor
+from thunkwright.runtime.core import processor, system
 from thunkwright.runtime.core.language import (
     AtomicField,
     Field,
@@ -100,11 +100,11 @@ def _spin(fn: Function, ready: Callable[[], Value], patience: Word) -> None:
         with fn.loop(0, _SPINS_PER_LOOK_AT_THE_CLOCK):
             leave_if(ready())
             processor.relax(fn)
-        now = linux.nanoseconds(fn)
+        now = system.nanoseconds(fn)
         start.set(select(start.get().eq(0), now, start.get()))
         give_up_if(now - start.get() > patience)
         with fn.when(now - start.get() > _SPIN_NS):
-            linux.yield_core(fn)
+            system.yield_core(fn)
 
 
 @Procedure
@@ -124,7 +124,7 @@ def empty_seat(fn: Function, owner: Value, me: Value) -> None:
     leave_if(finished.get().eq(0))
     leave_if(pool.unfinished.add(-finished.get()).ne(0))
     with fn.when(pool.caller_asleep.add(0).ne(0), rare=True):
-        linux.wake(pool.unfinished.address)
+        system.wake(pool.unfinished.address)
 
 
 @Procedure
@@ -145,7 +145,7 @@ def await_work(fn: Function, me: Value) -> None:
     seat.asleep.store(1)
     fence(fn)
     with fn.when(~_has_work(seat)):
-        linux.sleep_while(pool.wakings.address, wakings, _wake_group(me))
+        system.sleep_while(pool.wakings.address, wakings, _wake_group(me))
     seat.asleep.store(0)
 
 
@@ -162,14 +162,14 @@ def await_tasks(fn: Function, started: Value) -> None:
     """A task that is running takes no longer than the caller's share did. After that, its worker has lost its core."""
     pool = pool_of(fn)
     leave_if(pool.unfinished.load().eq(0))
-    patience = intrinsic("smin", linux.nanoseconds(fn) - started + _SPIN_NS, _IDLE_NS)
+    patience = intrinsic("smin", system.nanoseconds(fn) - started + _SPIN_NS, _IDLE_NS)
     _spin(fn, lambda: pool.unfinished.load().eq(0), patience)
     pool.caller_asleep.store(1)
     fence(fn)
     with fn.repeat() as stop_if:
         unfinished = pool.unfinished.load()
         stop_if(unfinished.eq(0))
-        linux.sleep_while(pool.unfinished.address, unfinished)
+        system.sleep_while(pool.unfinished.address, unfinished)
     pool.caller_asleep.store(0)
 
 
@@ -196,9 +196,9 @@ def share_out(fn: Function, job: Value, first: Value, count: Value, participants
         sleepers.set(sleepers.get() | _wake_group(participant))
     with fn.when(sleepers.get().ne(0)):
         pool.wakings.add(1)
-        linux.wake(pool.wakings.address, sleepers.get())
+        system.wake(pool.wakings.address, sleepers.get())
 
-    started = linux.nanoseconds(fn)
+    started = system.nanoseconds(fn)
     work(fn, 0, participants)
     await_tasks(fn, started)
 

@@ -15,7 +15,7 @@ from thunkwright.codegen.native import jit, symbols
 from thunkwright.codegen.native.linker import Library
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import S32, S64, U32
-from thunkwright.runtime.core import linux, processor
+from thunkwright.runtime.core import processor, system
 from thunkwright.runtime.core.driver import DriverState
 from thunkwright.runtime.core.language import (
     WORD,
@@ -235,7 +235,7 @@ def start(fn: Function, address: Value, arguments: Value, overlaps: Value) -> No
     with fn.when(overlaps.ne(0)):
         progress(fn, address, 0)
         with fn.when(link.in_flight.add(1).eq(1) & link.pairs.eq(0)):
-            linux.wake(link.in_flight.address)
+            system.wake(link.in_flight.address)
 
 
 @Procedure
@@ -247,7 +247,7 @@ def finish(fn: Function, address: Value, arguments: Value, overlaps: Value, run_
     with fn.repeat():
         awaited = progress(fn, address, memory(arguments)[0])
         leave_if(awaited.eq(0) & link.fault.eq(0))
-        now = linux.nanoseconds(fn)
+        now = system.nanoseconds(fn)
         with fn.when(link.idle_since.eq(0)):
             link.idle_since = now
             next_watch.set(now + int(WATCH_SECONDS * 1e9))
@@ -255,11 +255,11 @@ def finish(fn: Function, address: Value, arguments: Value, overlaps: Value, run_
             link.awaited = select(link.fault.eq(Fault.MISMATCH), link.awaited, awaited)
             _call_python(run, link.watch)
             leave_if(run.stopped.ne(0))
-            next_watch.set(linux.nanoseconds(fn) + int(WATCH_SECONDS * 1e9))
+            next_watch.set(system.nanoseconds(fn) + int(WATCH_SECONDS * 1e9))
         idle = now - link.idle_since
         processor.relax(fn)
         with fn.when((idle > _SPIN_NS) & (idle <= _YIELD_NS)):
-            linux.yield_core(fn)
+            system.yield_core(fn)
         with fn.when(idle > _YIELD_NS):
             call(fn, "usleep", _NAP_MICROSECONDS)
 
@@ -281,7 +281,7 @@ def keep_moving(fn: Function, address: Value) -> None:
     """A thread's whole life. MPI only moves data during its calls, and a kernel may run for long."""
     link, flag, status = Link(address), fn.stack(S32, 1), fn.stack(S64, _STATUS_WORDS)
     with fn.repeat():
-        linux.sleep_while(link.in_flight.address, fn.index(0))
+        system.sleep_while(link.in_flight.address, fn.index(0))
         call(fn, "usleep", _MOVER_NAP_MICROSECONDS)
         link.busy.add(1)
         with fn.when(link.stopped.load().eq(0)):  # nothing has tag 0, so the probe always looks at the network
@@ -305,8 +305,8 @@ def abandon(fn: Function, address: Value) -> None:
 
 _EXPORTS = (start, finish, keep_moving, abandon)
 _libc = ctypes.CDLL(None)
-_libc.pthread_setspecific.argtypes = ctypes.c_uint, ctypes.c_void_p
-_link_key = ctypes.c_uint()
+_libc.pthread_setspecific.argtypes = ctypes.c_ulong, ctypes.c_void_p
+_link_key = ctypes.c_ulong()  # as wide as macOS has it
 _libc.pthread_key_create(ctypes.byref(_link_key), None)
 LINK_KEY_SYMBOL = SYMBOL_PREFIX + "link_key"
 

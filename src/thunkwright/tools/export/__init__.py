@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -18,6 +17,7 @@ from thunkwright.errors import Error, OptionError
 from thunkwright.ir import Module
 from thunkwright.options import Options
 from thunkwright.support.files import replacing_together, termination_deferred
+from thunkwright.systems import this_architecture
 from thunkwright.target import Target, find_target
 from thunkwright.tools.export import header, refusals
 from thunkwright.tools.export.library import build_object
@@ -27,8 +27,6 @@ __all__ = ["export"]
 _FIXED_OPTIONS = (
     "backend", "donate", "guard_pages", "profile_to", "check_nan", "check_inf", "checksums_to", "save_buffers_to",
 )  # fmt: skip
-# Workers outlive every call, so dlclose must leave their code where it is.
-_LINK_FLAGS = ("-shared", "-pthread", "-lm", "-Wl,-z,nodelete")
 
 
 def export(program: Module | str, path: str | os.PathLike[str], **options: Any) -> tuple[Path, Path]:
@@ -37,14 +35,15 @@ def export(program: Module | str, path: str | os.PathLike[str], **options: Any) 
     Returns the paths of the two. The first is an object file if `path` ends in `.o`, or if there is no linker.
     """
     library, chosen = Path(path), _settled(Options.resolve(**options))
-    if library.suffix not in (".so", ".o"):
-        raise Error(f"{library} is not the name of a library", cause="file", remedy="call it libNAME.so, or NAME.o")
     name, target = library.stem.removeprefix("lib") or "lib", find_target(chosen.cpu, chosen.threads)
+    if library.suffix not in (target.system.library_suffix, ".o"):
+        remedy = f"call it {target.system.library_file('NAME')}, or NAME.o"
+        raise Error(f"{library} is not the name of a library", cause="file", remedy=remedy)
     header_path, prefix = library.with_name(f"{name}.h"), _identifier(name)
     if header_path.is_file() and not header.is_ours(header_path):
         problem = f"{header_path} is not an exported header, and would be overwritten"
         raise Error(problem, cause="file", remedy="move it, or give the library another name")
-    linker = _linker(target) if library.suffix == ".so" else []
+    linker = _linker(target) if library.suffix != ".o" else []
     library = library if linker else library.with_suffix(".o")
 
     module = Request(program, chosen).verified_module()
@@ -54,7 +53,7 @@ def export(program: Module | str, path: str | os.PathLike[str], **options: Any) 
         lowered = cpu.lower(module, chosen, target, progress)
         progress.show("generating machine code")
         code, scratch_bytes = build_object(module, lowered, target, chosen, f"{prefix}_run")
-        library_file.write(_link(linker, code, library.name) if linker else code)
+        library_file.write(_link(linker, code, target.system.link_flags(library.name)) if linker else code)
         header_file.write(header.text(prefix, interface, target, scratch_bytes).encode())
     return library, header_path
 
@@ -73,16 +72,16 @@ def _identifier(name: str) -> str:
 
 def _linker(target: Target) -> list[str]:
     """The command of a C compiler for the target, or nothing."""
-    usual = "cc" if target.architecture == platform.machine() else f"{target.architecture}-linux-gnu-gcc"
-    command = shlex.split(os.environ.get("CC", "")) or [usual]
+    usual = target.system.c_compiler(target.architecture, is_cross=target.architecture != this_architecture())
+    command = shlex.split(os.environ.get("CC", "")) or usual
     return command if shutil.which(command[0]) else []
 
 
-def _link(linker: list[str], code: bytes, name: str) -> bytes:
+def _link(linker: list[str], code: bytes, flags: list[str]) -> bytes:
     with termination_deferred(), tempfile.TemporaryDirectory(prefix="thunkwright-") as folder:
-        source, linked = Path(folder, "program.o"), Path(folder, "program.so")
+        source, linked = Path(folder, "program.o"), Path(folder, "linked")
         source.write_bytes(code)
-        command = [*linker, str(source), "-o", str(linked), *_LINK_FLAGS, "-Xlinker", f"-soname={name}"]
+        command = [*linker, str(source), "-o", str(linked), *flags]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise Error(

@@ -3,7 +3,7 @@
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import PRED, S64, U32
-from thunkwright.runtime.core.language import call
+from thunkwright.runtime.core import system
 from thunkwright.target import Target
 
 _EAX, _EBX, _ECX, _EDX = range(4)
@@ -30,16 +30,10 @@ _CPUID_BITS = {
 }  # fmt: skip
 _HAS_XGETBV = 1 << 27
 _XCR0_BITS = {"avx": 0x6, "avx512f": 0xE0, "egpr": 1 << 19}  # the registers that the system has to save
-# The same for Linux's AT_HWCAP and AT_HWCAP2 on AArch64.
-_HWCAP_BITS = {
-    16: {"neon": 1, "crc": 7, "lse": 8, "fullfp16": 10, "rdm": 12, "rcpc": 15, "sha3": 17, "dotprod": 20, "sve": 22},
-    26: {"sve2": 1, "i8mm": 13, "bf16": 14},
-}
 _IMPLIED = {  # by LLVM's name for the processor, beyond the features that its `Target` lists
     "x86-64-v2": {"cx16", "sahf"},
     "x86-64-v3": {"cx16", "sahf", "movbe"},
     "x86-64-v4": {"cx16", "sahf", "movbe"},
-    "neoverse-n1": {"crc", "lse", "fullfp16", "rdm", "rcpc", "dotprod"},
 }
 # The attributes of a function that every processor of the architecture can run.
 BASELINE = {
@@ -50,6 +44,8 @@ BASELINE = {
 
 def is_supported(fn: Function) -> Value:
     target: Target = fn.target
+    if target.architecture == "aarch64":
+        return system.has_arm_features(fn, target.features)
     needed, supported = target.features | _IMPLIED.get(target.cpu, set()), fn.variable(fn.constant(PRED, True))
 
     def mask(bits: dict[str, int]) -> int:
@@ -58,10 +54,6 @@ def is_supported(fn: Function) -> Value:
     def require(word: Value, bits: int) -> None:
         supported.set(supported.get() & (word & bits).eq(bits))
 
-    if target.architecture == "aarch64":
-        for entry, bits in _HWCAP_BITS.items():
-            require(call(fn, "getauxval", entry), mask(bits))
-        return supported.get()
     for (leaf, subleaf, register), bits in _CPUID_BITS.items():
         if mask(bits):
             supported.set(supported.get() & (_cpuid(fn, leaf & _EXTENDED, 0, _EAX) >= leaf))

@@ -1,6 +1,5 @@
 """One object file with a program's kernels and constants, the driver, the thread pool and a C entry point."""
 
-import platform
 import re
 from collections.abc import Iterable, Sequence
 
@@ -15,13 +14,14 @@ from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.options import Options
-from thunkwright.runtime.core import blocks, driver, entry, linux, processor, threads
+from thunkwright.runtime.core import blocks, driver, entry, parking, processor, system, threads
 from thunkwright.runtime.core.driver import Command, DriverState, Opcode
 from thunkwright.runtime.core.entry import CallPlan
 from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory
 from thunkwright.runtime.direct import lay_out_call
 from thunkwright.runtime.image import Image, build_image
 from thunkwright.runtime.linked import lay_out
+from thunkwright.systems import this_architecture
 from thunkwright.target import Target
 from thunkwright.thunks.tree import Program
 from thunkwright.tools.export import features, refusals
@@ -35,7 +35,7 @@ class _Machine(Struct):
     """What the first call finds out."""
 
     once = Field()  # a pthread_once_t
-    is_supported = Field()
+    is_supported = Field(at=2 * WORD)
     cores = Field()
 
 
@@ -46,15 +46,16 @@ def _global(fn: Function, name: str) -> Value:
 @Procedure
 def forget_threads(fn: Function) -> None:
     call(fn, "memset", _global(fn, threads.POOL_SYMBOL), 0, threads.POOL_BYTES)
+    call(fn, "memset", _global(fn, parking.TABLE_SYMBOL), 0, parking.TABLE_BYTES)
     blocks.recover_from_fork(fn)
 
 
 @Procedure
 def start_up(fn: Function) -> None:
     machine = _Machine(_global(fn, "export.machine"))
-    machine.is_supported, machine.cores = features.is_supported(fn), linux.allowed_cores(fn)
+    machine.is_supported, machine.cores = features.is_supported(fn), system.allowed_cores(fn)
     heap = blocks.Heap(_global(fn, blocks.HEAP_SYMBOL))
-    heap.most_idle = (CallPlan(_global(fn, "export.plan")).scratch_bytes + linux.PAGE) * _SPARE_BLOCKS
+    heap.most_idle = (CallPlan(_global(fn, "export.plan")).scratch_bytes + system.PAGE) * _SPARE_BLOCKS
     call(fn, "pthread_atfork", 0, 0, forget_threads.address(fn))
 
 
@@ -92,7 +93,7 @@ def _entry_point(name: str, target: Target) -> Function:
 def build_object(module: Module, program: Program, target: Target, options: Options, name: str) -> tuple[bytes, int]:
     """An object whose only global symbol is the function `name`, and the scratch that a call of it takes."""
     if target.architecture == "x86_64":
-        if platform.machine() != "x86_64":  # llvmlite only has the assembler of its own machine
+        if this_architecture() != "x86_64":  # llvmlite only has the assembler of its own machine
             raise UnsupportedError(f"a library for {target.cpu} can only be exported on an x86-64 machine")
         llvm.initialize_native_asmparser()
     kernels: list[Function] = []
@@ -107,7 +108,7 @@ def build_object(module: Module, program: Program, target: Target, options: Opti
     front, poll = _entry_point(name, target), _never_stop.routine
     front.use(driver.copy_part.routine)
     functions = [fn for fn, _ in jit.with_routines([front, poll.define(target), *kernels], [poll.name])]
-    data, scratch_bytes = _data(image, processor.float_mode(target, options.flush_subnormals))
+    data, scratch_bytes = _data(image, target, processor.float_mode(target, options.flush_subnormals))
     functions[-1].globals |= data  # the last word on a symbol counts
     unchecked = (name, start_up.routine.name, forget_threads.routine.name)  # these run on any processor
 
@@ -118,7 +119,7 @@ def build_object(module: Module, program: Program, target: Target, options: Opti
     return jit.compile_object(_DEFINITION.sub(declared, module_text(functions)), target), scratch_bytes
 
 
-def _data(image: Image, float_mode: int) -> tuple[dict[str, str], int]:
+def _data(image: Image, target: Target, float_mode: int) -> tuple[dict[str, str], int]:
     """The definition of each global, and the size of a call's scratch block."""
     offsets, size = lay_out(image, ("constant", "state"))
     constants = np.zeros(size, np.uint8)
@@ -142,17 +143,18 @@ def _data(image: Image, float_mode: int) -> tuple[dict[str, str], int]:
         "export.commands": _words([word for command in commands for word in command]),
         "export.slots": _words(slots.ravel().tolist()),
         "export.constants": f'{"global" if "state" in image.kinds else "constant"} [{size} x i8] c"{escaped}"',
-        "export.machine": _zeros(_Machine.size),
+        "export.machine": _words(_Machine.pack(once=target.system.once_signature), "global"),
+        parking.TABLE_SYMBOL: _zeros(parking.TABLE_BYTES),
         threads.POOL_SYMBOL: _zeros(threads.POOL_BYTES),
         blocks.HEAP_SYMBOL: _zeros(blocks.HEAP_BYTES),
     }
     return {name: f"@{name} = internal {value}, align 128" for name, value in values.items()}, layout["scratch_bytes"]
 
 
-def _words(words: Sequence[int | str]) -> str:
+def _words(words: Sequence[int | str], kind: str = "constant") -> str:
     """A name stands for its address."""
     items = (f"i64 ptrtoint (ptr @{word} to i64)" if isinstance(word, str) else f"i64 {word}" for word in words)
-    return f"constant [{len(words)} x i64] [{', '.join(items)}]"
+    return f"{kind} [{len(words)} x i64] [{', '.join(items)}]"
 
 
 def _zeros(size: int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from thunkwright.backends.gpu.runtime.driver import Region
 from thunkwright.backends.gpu.sim.order import SimulatedFault
 from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core import linux
+from thunkwright.systems import this_system
 
 POISON = 0xFF
 _ALIGNMENT = 256
@@ -15,7 +15,7 @@ _ALIGNMENT = 256
 
 class Memory:
     def __init__(self) -> None:
-        self.total, self.used = linux.memory_bytes() // 2, 0
+        self.total, self.used = this_system().memory_bytes() // 2, 0
         self._starts: list[int] = []
         self._allocations: dict[int, Array] = {}
 

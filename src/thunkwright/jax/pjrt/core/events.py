@@ -6,7 +6,7 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, select
 from thunkwright.jax.pjrt.core import python
 from thunkwright.jax.pjrt.core.handles import Event, locked, new, outcome, plugin, release_error, share_error
-from thunkwright.runtime.core import linux
+from thunkwright.runtime.core import system
 from thunkwright.runtime.core.language import Field, Procedure, Struct, call, leave_if
 
 _POLL_MILLISECONDS = 50
@@ -79,7 +79,7 @@ def finish(fn: Function, address: Value, error: Value) -> None:
         call(fn, "free", waiter.address)
     state.completions.add(1)
     with fn.when(state.sleeping_callers.load().ne(0)):
-        linux.wake(state.completions.address)
+        system.wake(state.completions.address)
 
 
 def wait_until(fn: Function, condition: Callable[[], Value], polls_signals: bool) -> None:
@@ -90,7 +90,7 @@ def wait_until(fn: Function, condition: Callable[[], Value], polls_signals: bool
         stop_if(condition())
         state.sleeping_callers.add(1)
         with python.without_gil(fn):  # a program on several devices needs it
-            linux.doze_while(state.completions.address, seen, _POLL_MILLISECONDS)
+            system.doze_while(state.completions.address, seen, _POLL_MILLISECONDS)
         state.sleeping_callers.add(-1)
         if polls_signals:
             error = python.check_signals(fn)

@@ -10,7 +10,6 @@ from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
 from thunkwright.jax.pjrt.api import Status
 from thunkwright.runtime.core.language import (
-    MUTEX_BYTES,
     WORD,
     AtomicField,
     Field,
@@ -18,11 +17,11 @@ from thunkwright.runtime.core.language import (
     Struct,
     Word,
     call,
-    holding,
     leave_if,
     memory,
     symbol,
 )
+from thunkwright.runtime.core.mutexes import holding
 
 PLUGIN_SYMBOL = "thunkwright_plugin"
 LANES = 64
@@ -33,7 +32,8 @@ _Record = TypeVar("_Record", bound=Struct)
 class Plugin(Struct):
     """It is the client too. It starts with the one mutex, under which nothing may call the client or Python."""
 
-    serve = Field(at=MUTEX_BYTES)  # Python: from a name and two words to a packed error, or no bytes
+    mutex = Field()
+    serve = Field()  # Python: from a name and two words to a packed error, or no bytes
     dropped = Field()  # the first executable that waits for Python to free it
     attributes = Field()
     attribute_count = Field()

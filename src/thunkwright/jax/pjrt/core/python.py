@@ -12,7 +12,8 @@ from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
 from thunkwright.jax.pjrt.core.handles import Loaded, cancellation, out_of_memory, plugin
 from thunkwright.runtime.core import driver
-from thunkwright.runtime.core.language import Procedure, Word, as_int, c_string, call, holding, leave_if
+from thunkwright.runtime.core.language import Procedure, Word, as_int, c_string, call, leave_if
+from thunkwright.runtime.core.mutexes import holding
 
 
 @Procedure

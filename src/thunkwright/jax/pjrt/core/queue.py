@@ -20,7 +20,7 @@ from thunkwright.jax.pjrt.core.handles import (
     plugin,
     release_error,
 )
-from thunkwright.runtime.core import linux
+from thunkwright.runtime.core import mutexes, system
 from thunkwright.runtime.core.language import Procedure, call, leave_if, memory, start_thread
 
 _MOST_QUEUED = 32  # in a lane, since each holds its arguments
@@ -88,7 +88,7 @@ def executor(fn: Function, unused: Value) -> None:
     with fn.repeat():
         count = promises.load()
         with fn.when(count.eq(0)):
-            linux.sleep_while(promises.address, count)
+            system.sleep_while(promises.address, count)
         with fn.when(count.ne(0)), fn.when(promises.swap_if(count, count - 1)):
             run_next(fn)
 
@@ -109,7 +109,7 @@ def unblock(fn: Function, error: Value, address: Value) -> None:
         state.idle_executors -= 1
     state.promises.add(1)
     with fn.when(has_executor):
-        linux.wake_one(state.promises.address)
+        system.wake_one(state.promises.address)
     with fn.when(~has_executor), fn.when(start_thread(executor.address(fn), 0)), locked(fn):
         state.idle_executors += 1
 
@@ -157,12 +157,17 @@ def before_fork(fn: Function) -> None:
 
 @Procedure
 def lock_for_fork(fn: Function) -> None:
-    call(fn, "pthread_mutex_lock", plugin(fn).address)
+    mutexes.lock(fn, plugin(fn).address)
 
 
 @Procedure
 def unlock_after_fork(fn: Function) -> None:
-    call(fn, "pthread_mutex_unlock", plugin(fn).address)
+    mutexes.unlock(fn, plugin(fn).address)
+
+
+@Procedure
+def unlock_in_child(fn: Function) -> None:
+    plugin(fn).mutex = 0  # those who waited for it are gone
 
 
 @Procedure
@@ -202,6 +207,5 @@ def close(fn: Function) -> None:
 
 @Procedure
 def install_handlers(fn: Function) -> None:
-    unlock = unlock_after_fork.address(fn)
-    linux.at_fork(lock_for_fork.address(fn), unlock, unlock)
+    system.at_fork(lock_for_fork.address(fn), unlock_after_fork.address(fn), unlock_in_child.address(fn))
     call(fn, "Py_AtExit", close.address(fn))

@@ -9,7 +9,7 @@ from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, select
 from thunkwright.jax.pjrt.core import buffers, events, python
 from thunkwright.jax.pjrt.core.handles import Call, DeviceBuffer, Loaded, cancellation, locked, out_of_memory, plugin
-from thunkwright.runtime.core import blocks, driver, linux
+from thunkwright.runtime.core import blocks, driver, system
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, CallPlan, Leaf, prepare_run
 from thunkwright.runtime.core.language import WORD, Procedure, as_int, call, leave_if, memory
 
@@ -140,7 +140,7 @@ def deliver(fn: Function, address: Value, number: Value, block: Value) -> None:
 def run_call(fn: Function, address: Value) -> Value:
     """Gives an error, or null."""
     this = Call(address)
-    loaded, started = Loaded(this.loaded), linux.nanoseconds(fn)
+    loaded, started = Loaded(this.loaded), system.nanoseconds(fn)
     scratch = blocks.acquire(fn, loaded.scratch_bytes + this.argument_count * WORD)
     leave_if(scratch.eq(0), out_of_memory(fn))
     results, owned = _leaves(scratch) + this.argument_count, memory(scratch + loaded.scratch_bytes)
@@ -157,7 +157,7 @@ def run_call(fn: Function, address: Value) -> Value:
         with fn.when(error.get().ne(0)):
             blocks.release(fn, results[number])
     blocks.release(fn, scratch)
-    loaded.last_nanoseconds = linux.nanoseconds(fn) - started
+    loaded.last_nanoseconds = system.nanoseconds(fn) - started
     return error.get()
 
 
