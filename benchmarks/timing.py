@@ -31,12 +31,19 @@ def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def prepare(function: Callable[..., Any], arguments: Sequence[Any], backend: str = "cpu") -> Contest:
-    """Raises if the two sides disagree. On a GPU, both keep their arguments and results there."""
+def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, str, list[Any]]:
+    """JAX's lowering of the function on flat arguments, its HLO text, and those arguments."""
     leaves, tree = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *xs: jax.tree.leaves(function(*tree.unflatten(xs))), keep_unused=True)
     lowered = flat.lower(*leaves)
-    text = lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True)
+    return lowered, lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True), leaves
+
+
+def prepare(
+    function: Callable[..., Any], arguments: Sequence[Any], backend: str = "cpu", must_agree: bool = True
+) -> Contest:
+    """Raises if the two sides disagree. On a GPU, both keep their arguments and results there."""
+    lowered, text, leaves = lower(function, arguments)
     (xla_compile, theirs), (our_compile, ours) = timed(lowered.compile), timed(lambda: tw.compile(text, backend))
     placed = jax.device_put(leaves)
     given = leaves if backend == "cpu" else tw.to_device(tuple(leaves), backend)
@@ -44,7 +51,7 @@ def prepare(function: Callable[..., Any], arguments: Sequence[Any], backend: str
     for got, expected in zip(results, theirs(*placed), strict=True):
         tolerance = 3e-2 if got.dtype.itemsize < 4 else 2e-3
         got, expected = got.astype(np.complex128), np.asarray(expected).astype(np.complex128)
-        if not np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected):
+        if must_agree and not np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected):
             raise AssertionError("the results differ")
     return Contest(
         (lambda: ours(*leaves)) if backend == "cpu" else lambda: jax.tree.leaves(ours(*given))[0].block_until_ready(),
