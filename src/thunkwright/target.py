@@ -17,6 +17,7 @@ _NAMED_CPUS = {
     "x86-64-v4": ("x86_64", _V4),
     "cortex-a72": ("aarch64", _ARM),
     "neoverse-n1": ("aarch64", _ARM_V8_2),
+    "neoverse-v1": ("aarch64", _ARM_V8_2 | {"i8mm", "bf16"}),
 }
 
 

@@ -8,7 +8,6 @@ from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Prod
 from thunkwright.fusion.loops import definitions
 from thunkwright.fusion.loops.views import strides
 from thunkwright.ir import Builder, DType, Instr, Shape, ops
-from thunkwright.ir.dtypes import S8
 
 
 def _padded(b: Builder, op: ops.Convolution, x: Instr) -> tuple[ops.Convolution, Instr]:
@@ -72,7 +71,7 @@ def _along_features(operands: Operands, op: ops.Convolution, x: Instr, kernel: I
         x_order, x_labels = _with_last(labels.input, *range(2, rank), 1)
         x = operands.contiguous(b.transpose(x, x_order))  # apart from the padding, which would make it a gather
     op = dataclasses.replace(op, dim_labels=ops.ConvLabels(x_labels, kernel_labels, output_labels))
-    is_raised = at_once == 4 and x.shape.dtype is S8
+    is_raised = at_once == 4 and x.shape.dtype is not dtype
     op, x = _padded(b, op, x if is_raised else b.convert(x, dtype))
     x = operands.raised(x) if is_raised else x
     kernel = b.convert(b.transpose(kernel, kernel_order), kernel_dtype)

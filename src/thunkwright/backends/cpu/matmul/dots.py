@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile, sum_type
 from thunkwright.fusion.loops.views import strides
 from thunkwright.ir import Builder, DType, Instr, Shape, ops
-from thunkwright.ir.dtypes import S8
 
 _MOST_ALONG_DEPTH = 24  # rows or columns, which must stay in cache while the other operand passes
 _STEP_ALONG_DEPTH, _SUMMING_LANES = 1.3, 5  # cycles, for each element of the result
@@ -110,13 +109,13 @@ def _product(operands: Operands, op: ops.Dot, left: Instr, right: Instr, total: 
         left, right = _padded(b, left, summed[-1], extra), _padded(b, right, right_summed[-1], extra)
         left_steps, length = strides(left), length + extra
     at_once = operands.steps_at_once(left, right, total, length)
-    if at_once == 4 and left.shape.dtype is S8:
+    dtype, right_dtype = operands.dtypes(left, total, at_once)
+    if at_once == 4 and left.shape.dtype is not dtype:
         excessive, batch = _product(operands, op, operands.raised(left), right, total), op.rhs_batch_dims
         free = op.rhs_free(right.shape.rank)
         places = [*range(len(batch)), *range(len(dims) - len(free), len(dims))]
         ordered = b.transpose(right, batch + free + right_summed)
         return operands.lowered(excessive, ordered, range(len(places), right.shape.rank), places)
-    dtype, right_dtype = operands.dtypes(left, total, at_once)
     left_batch, free = op.lhs_batch_dims, op.lhs_free(left.shape.rank)
     rows = _size(left, free)
     if dtype is not total and left_steps[summed[-1]] != 1:

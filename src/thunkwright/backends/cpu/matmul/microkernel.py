@@ -5,6 +5,7 @@ Operands are reached through tables of byte offsets, so one routine serves every
 
 import functools
 
+from thunkwright.backends.cpu.matmul import arm
 from thunkwright.codegen.function import Function, Routine, Variable
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS, Value, intrinsic, llvm_type, multiply_add
@@ -18,15 +19,20 @@ _Tile = list[list[Variable]]  # rows of vectors
 
 def paired_type(operand: DType, total: DType, target: Target) -> DType | None:
     """The type to give operands so that one instruction multiplies and sums two steps of the depth."""
-    if operand is BF16 and total is F32 and "avx512bf16" in target.features:
+    if operand is BF16 and total is F32 and target.features & {"avx512bf16", "bf16"}:
         return BF16
     fits = operand is S16 or (operand.is_integer and operand.bits <= 8)
     return S16 if fits and total is S32 and "avx2" in target.features else None
 
 
 def sums_four_bytes(target: Target) -> bool:
-    """Whether one instruction multiplies four u8 on the left by four s8 on the right, and sums them."""
-    return "avx512vnni" in target.features
+    """Whether one instruction multiplies four bytes on the left by four s8 on the right, and sums them."""
+    return bool(target.features & {"avx512vnni", "dotprod"})
+
+
+def left_byte_type(operand: DType, target: Target) -> DType:
+    """The type in which that instruction takes a left operand of s8 or u8."""
+    return operand if "dotprod" in target.features else U8
 
 
 def panel_width(columns: int, total: DType, target: Target) -> int:
@@ -121,10 +127,13 @@ def _multiply_add(operand: DType, a: Value, b: Value, total: Value) -> Value:
     if operand is total.dtype:
         return multiply_add(a, b, total)
     if operand is BF16:
-        name, pairs, floats = "llvm.x86.avx512bf16.dpbf16ps.512", f"<{2 * lanes} x bfloat>", llvm_type(F32, lanes)
+        name = arm.BF16_DOT if "bf16" in fn.target.features else "llvm.x86.avx512bf16.dpbf16ps.512"
+        pairs, floats = f"<{2 * lanes} x bfloat>", llvm_type(F32, lanes)
         x, y = (fn.pure(BF16, 2 * lanes, f"bitcast {v} to {pairs}", v) for v in (a, b))
         fn.declare(name, f"declare {floats} @{name}({floats}, {pairs}, {pairs})")
         return fn.effect(F32, lanes, f"call {floats} @{name}({total}, {pairs} {x.ref}, {pairs} {y.ref})")
+    if "dotprod" in fn.target.features:
+        return arm.add_byte_products(operand, a, b, total)
     if operand is U8:
         return fn.call("llvm.x86.avx512.vpdpbusd.512", S32, total, a.bitcast(U8), b.bitcast(U8), lanes=lanes)
     halves = a.bitcast(S16), b.bitcast(S16)

@@ -64,11 +64,13 @@ class Operands:
 
     def dtypes(self, left: Instr, total: DType, at_once: int) -> tuple[DType, DType]:
         """The types in which the micro-kernels take the operands."""
+        if at_once == 4:
+            return microkernel.left_byte_type(left.shape.dtype, self.target), S8
         paired = microkernel.paired_type(left.shape.dtype, total, self.target) if at_once == 2 else None
-        return (U8, S8) if at_once == 4 else (paired or total, paired or total)
+        return paired or total, paired or total
 
     def raised(self, left: Instr) -> Instr:
-        """Signed bytes plus 128, since only the right operand may be signed. `lowered` then mends the product."""
+        """Signed bytes plus 128, where only the right operand may be signed. `lowered` then mends the product."""
         return self.b.add(ops.Xor(), self.b.convert(left, U8), self.b.full(left.shape.with_dtype(U8), 128))
 
     def lowered(self, product: Instr, right: Instr, summed: Sequence[int], places: Sequence[int]) -> Instr:
