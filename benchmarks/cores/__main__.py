@@ -15,7 +15,7 @@ import jax
 from benchmarks import timing
 from benchmarks.cores import replay, sources
 from benchmarks.cores.tasks import OnOneCore
-from thunkwright.target import usable_cores
+from thunkwright.systems import this_system
 
 Row = tuple[str, list[float]]
 
@@ -70,9 +70,10 @@ def main() -> None:
     parser.add_argument("--bandwidth", type=float, help="of the projected machine's memory, in GB/s")
     parser.add_argument("--deterministic", action="store_true", help="project with deterministic=True")
     options = parser.parse_args()
-    options.cores = options.cores or ([usable_cores()] if options.measure else [16, 64])
-    if min(options.cores) < 1 or (options.measure and max(options.cores) > usable_cores()):
-        parser.error(f"--cores takes numbers from 1, and with --measure up to {usable_cores()}")
+    at_hand = this_system().usable_cores()
+    options.cores = options.cores or ([at_hand] if options.measure else [16, 64])
+    if min(options.cores) < 1 or (options.measure and max(options.cores) > at_hand):
+        parser.error(f"--cores takes numbers from 1, and with --measure up to {at_hand}")
     if options.workloads and not options.workloads.is_file():
         parser.error(f"there is no file {options.workloads}")
     found = sources.load(options.workloads)

@@ -1,6 +1,7 @@
 import ctypes
 import ctypes.util
 import platform
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ from support.programs import Sketch, elementwise, in_new_process, increment, sha
 
 from thunkwright.codegen.kernel import Kernel
 from thunkwright.ir.dtypes import S64
+from thunkwright.runtime.core.language import Atomic, call
 from thunkwright.thunks.tree import Copy, Launch, Sequential, While
 
 
@@ -37,10 +39,41 @@ def test_every_task_runs_once_with_scratch_of_its_own(tasks, threads):
 
 
 def test_callers_share_the_pool_and_each_others_executables():
-    cases = [counting(16, 2, 50), counting(33, 5, 50), counting(5, 3, 50)]
+    cases = [counting(16, 2, 50), counting(70, 24, 50), counting(5, 9, 50)]
     with ThreadPoolExecutor(4) as callers:
         right = callers.map(lambda n: (cases[n % 3][0]() == cases[n % 3][1]).all(), range(600))
         assert all(right)
+
+
+def meeting(counter, expected, tasks, seen):
+    """A launch whose tasks each wait, for up to half a minute, until `expected` have begun. They note how many had."""
+
+    def body(frame):
+        fn, arrivals = frame.fn, Atomic(frame.fn.index(counter.ctypes.data))
+        arrivals.add(1)
+        with fn.loop(0, 30_000), fn.when(arrivals.load() < expected):
+            call(fn, "usleep", 1000)
+        frame.argument(0, S64)[frame.task] = arrivals.load()
+
+    return Launch(Kernel("meet", body, tasks), [], [seen])
+
+
+@pytest.mark.parametrize(("callers", "share"), [(1, 40), (2, 4), (4, 6)])
+def test_callers_each_get_an_equal_share_of_the_threads_at_once(callers, share):
+    callers_ready, threads_at_work = np.zeros(1, np.int64), np.zeros(1, np.int64)
+    s = Sketch()
+    seen = s.buffer("result", shape("s64", share))
+    thunks = [
+        Launch(Kernel("take_a_team", lambda frame: None, 2), [], []),
+        meeting(callers_ready, callers, 1, seen),
+        meeting(threads_at_work, callers * share, share, seen),
+    ]
+    exe = s.load(thunks, seen, threads=callers * share)
+    for _ in range(2):  # the second time, the workers are asleep or with another team
+        callers_ready[0] = threads_at_work[0] = 0
+        with ThreadPoolExecutor(callers) as pool:
+            assert (np.array(list(pool.map(lambda _: exe(), range(callers)))) == callers * share).all()
+        time.sleep(0.02)
 
 
 def test_workers_start_late_and_again_after_a_fork():

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import PRED, S64, U8
-from thunkwright.runtime.core import system, threads
+from thunkwright.runtime.core import pool, system
 from thunkwright.runtime.core.driver import Command, emit_walk
 from thunkwright.runtime.core.language import AtomicField, Field, Procedure, Struct, call, leave_if
 from thunkwright.runtime.devices.messages import Link, current_link
@@ -120,7 +120,7 @@ def time_the_clock(fn: Function) -> Value:
     return read_clock(fn) - start
 
 
-def _timed(sheet: Sheet, timer: Timer, job: threads.Job | None, work: Callable[[], object]) -> None:
+def _timed(sheet: Sheet, timer: Timer, job: pool.Job | None, work: Callable[[], object]) -> None:
     fn, to_skip = sheet.address.fn, timer.to_skip - 1
     timer.to_skip = to_skip
     with fn.repeat() as leave_once:  # an if and an else, so that an untimed run takes one branch and not two
@@ -135,7 +135,7 @@ def _timed(sheet: Sheet, timer: Timer, job: threads.Job | None, work: Callable[[
         leave_once(fn.constant(PRED, True))
 
 
-def _time_tasks(sheet: Sheet, timer: Timer, job: threads.Job) -> None:
+def _time_tasks(sheet: Sheet, timer: Timer, job: pool.Job) -> None:
     fn = sheet.address.fn
     timed = _TimedJob(fn.stack(U8, _TimedJob.size).address.to(S64))
     log, is_early = Log(sheet.log), timer.runs < intrinsic("smax", sheet.runs_in_full, _RUNS_WITH_TASKS)

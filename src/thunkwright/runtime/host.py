@@ -15,7 +15,7 @@ from thunkwright.codegen.native import jit
 from thunkwright.codegen.native.linker import Code, Library
 from thunkwright.errors import HandlerError, LimitError, UnsupportedError
 from thunkwright.runtime.arguments import Array
-from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, threads
+from thunkwright.runtime.core import blas_jobs, blocks, driver, entry, pool
 from thunkwright.runtime.core.language import WORD, Procedure
 from thunkwright.support import cancelling, capsules, forking
 from thunkwright.systems import this_system
@@ -68,14 +68,16 @@ class Host:
     def __init__(self, code: Code) -> None:
         if object.__basicsize__ != 2 * WORD or sys.implementation.name != "cpython":
             raise UnsupportedError("the cpu backend needs a 64-bit CPython with the GIL", remedy="use a standard build")
-        self._pool = aligned_zeros(threads.POOL_BYTES)
+        self._pool = aligned_zeros(pool.POOL_BYTES).view(np.int64)
+        self._cores = min(this_system().usable_cores(), pool.MAX_THREADS)
+        self._empty_pool()
         self._heap = aligned_zeros(blocks.HEAP_BYTES).view(np.int64)
         self._allocator = np.zeros(1, np.int64)
         hooks = driver.Hooks.pack(check_cancelled=id(cancelling.check), raise_failure=id(raise_failure))
         self._hooks = np.array(hooks, np.int64)
         state = {
             driver.HOOKS_SYMBOL: self._hooks,
-            threads.POOL_SYMBOL: self._pool,
+            pool.POOL_SYMBOL: self._pool,
             blocks.HEAP_SYMBOL: self._heap,
             entry.ALLOCATOR_SYMBOL: self._allocator,
         }
@@ -102,8 +104,12 @@ class Host:
         # Workers and results outlive the interpreter's modules, so none of this may ever be freed.
         add_reference((self, _NAME, _CAPSULE_NAME))
 
-    def _forget_threads(self) -> None:
+    def _empty_pool(self) -> None:
         self._pool.fill(0)
+        self._pool[pool.Pool.words["cores"]] = self._cores
+
+    def _forget_threads(self) -> None:
+        self._empty_pool()
         self._recover_heap()
 
     def link(self, code: Code, exports: Iterable[Procedure], imports: Mapping[str, int] | None = None) -> Library:

@@ -10,7 +10,7 @@ from thunkwright.codegen.native.linker import Code
 from thunkwright.ir import Shape
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.commands import COPY_KERNEL, Table
-from thunkwright.runtime.core import threads
+from thunkwright.runtime.core import pool
 from thunkwright.runtime.core.driver import Command, Opcode
 from thunkwright.runtime.limits import require_memory
 from thunkwright.target import Target
@@ -68,7 +68,7 @@ def build_image(
     """Compile the kernels of a program whose thunk passes have run."""
     allocations = program.allocations
     require_memory(sum(allocation.size for allocation in allocations))
-    thread_count = min(target.threads, threads.MAX_THREADS)
+    thread_count = min(target.threads, pool.MAX_THREADS)
     table = Table(program.root, thread_count)
     kernels = jit.KernelSet(list(table.kernels), target)
     code = build(kernels.define(), target, verify, report)

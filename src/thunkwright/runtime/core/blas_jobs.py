@@ -9,12 +9,13 @@ The jobs of one call may wait for each other, so there has to be a thread for ea
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
-from thunkwright.runtime.core import processor, threads
+from thunkwright.runtime.core import pool, processor, threads
 from thunkwright.runtime.core.language import Field, Procedure, Struct, as_int, call
 from thunkwright.runtime.core.mutexes import holding
 
 # Each job needs a slot in OpenBLAS's tables. Its own workers, which it still uses for LU, take theirs from the bottom.
 SLOTS = 64
+_NO_LAUNCHES = -(1 << 32)  # as the pool's count of launches, it keeps other callers from taking a worker away
 
 
 class _Batch(Struct):
@@ -62,8 +63,8 @@ def run_blas_jobs(
     fn: Function, waits: Value, do_job: Value, count: Value, job_bytes: Value, jobs: Value, context: Value
 ) -> None:
     """An `openblas_threads_callback`."""
-    pool, count = threads.pool_of(fn), as_int(count).to(S64)
-    batch, job = _Batch.on_stack(fn), threads.Job.on_stack(fn)
+    shared, count = pool.pool_of(fn), as_int(count).to(S64)
+    batch, job = _Batch.on_stack(fn), pool.Job.on_stack(fn)
     batch.do_job, batch.jobs, batch.job_bytes, batch.context = do_job, jobs, job_bytes, context
     job.kernel, job.arguments, job.float_mode = (
         run_blas_job.address(fn),
@@ -71,10 +72,14 @@ def run_blas_jobs(
         processor.float_mode(fn.target, False),
     )
     job.local, job.local_stride, job.run = 0, 0, 0
-    with holding(pool.address_of("blas_slots")):
-        has_pool = pool.taken.swap_if(0, 1)
-        with fn.when(has_pool):
-            threads.share_out(fn, job.address, 0, count, count)
-            pool.taken.store(0)
-        with fn.when(~has_pool):
+    with holding(shared.address_of("blas_slots")):
+        team = pool.take_team(fn)
+        has_workers = shared.launches.swap_if(0, _NO_LAUNCHES)
+        with fn.when(has_workers & team.ne(0)):
+            threads.share_out(fn, team, job.address, 0, threads.pack_deal(count, count, 0), 0)
+        with fn.when(has_workers):
+            shared.launches.add(-_NO_LAUNCHES)
+        with fn.when(team.ne(0)):
+            pool.release_team(fn, team)
+        with fn.when(~has_workers | team.eq(0)):
             _run_on_new_threads(batch, count)

@@ -10,7 +10,7 @@ from enum import IntEnum
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.ir.dtypes import PRED, S64, U8, U32
-from thunkwright.runtime.core import processor, system, threads
+from thunkwright.runtime.core import pool, processor, system, threads
 from thunkwright.runtime.core.language import (
     WORD,
     AtomicField,
@@ -71,6 +71,7 @@ class DriverState(Struct, alignment=64):
     failure = AtomicField()  # null, or the message of the first kernel that failed
     resume_at = Field()  # after a HOST_CALL, the number of the next command
     number = AtomicField()  # zero until a foreign function asks which run this is
+    team = Field()  # of the thread pool. Null until the first launch
 
 
 class Hooks(Struct):
@@ -132,13 +133,13 @@ def copy_part(fn: Function, arguments: Value, task: Value) -> None:
 
 
 # Emits the work of a command, with whatever it puts round it. For a launch, it is also given the job.
-Watch = Callable[[Command, threads.Job | None, Callable[[], object]], object]
+Watch = Callable[[Command, pool.Job | None, Callable[[], object]], object]
 
 
 def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
     run, position = DriverState(address), fn.variable(first)
-    slots, local_end = run.slots, run.local_end
-    job = threads.Job.on_stack(fn)
+    slots, local_end, team = run.slots, run.local_end, run.address_of("team")
+    job = pool.Job.on_stack(fn)
     with fn.repeat(), fn.repeat() as next_command_if:
         command = Command(position.get())
         opcode, slot = command.opcode, slots + command.slot * WORD
@@ -168,7 +169,7 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
             job.kernel, job.arguments, job.run = command.kernel, slot, address
             job.local, job.local_stride = local_end - command.local_bytes, run.local_stride
             job.float_mode = run.float_mode
-            watch(command, job, lambda: threads.launch(fn, job.address, command.count, run.threads))
+            watch(command, job, lambda: threads.launch(fn, job.address, command.count, run.threads, team, 0))
             leave_if(poll(fn, address).ne(0))
         with case(Opcode.JUMP_UNLESS):
             jump_if(~memory(memory(slot)[0], PRED)[0])
@@ -197,10 +198,12 @@ def walk(fn: Function, address: Value, first: Value) -> None:
 def drive(fn: Function, address: Value, first: Value) -> Value:
     """Called without the GIL, once `python_thread` is set. Runs from `first` to an END. Not zero if it was stopped."""
     run = DriverState(address)
-    run.next_poll = 0
+    run.next_poll, run.team = 0, 0
     run.caller = select(run.python_thread.ne(0), call(fn, "pthread_self"), 0)
     run.callers_float_mode = processor.swap_float_mode(run.float_mode)
     walk(fn, address, first)
+    with fn.when(run.team.ne(0)):
+        pool.release_team(fn, run.team)
     processor.swap_float_mode(run.callers_float_mode)
     return run.stopped
 

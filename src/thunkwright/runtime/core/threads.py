@@ -1,11 +1,15 @@
-"""The thread pool.
+"""How a team of threads runs a launch.
 
 A launch deals its tasks out in contiguous ranges, one to each participant's seat, and the caller is participant 0.
-Each takes tasks one at a time from the front of its own range, then from the back of the others'. So the caller only
-ever waits for a task that has begun, never for a worker to wake.
+Each takes tasks one at a time from its own range, then from the others'. So the caller only ever waits for a task that
+has begun, never for a worker to wake.
 
-A seat's job is only read after one of its tasks has been claimed. The launch cannot end before that task is counted,
-so a worker that was descheduled for many launches still never sees a stale job.
+To start a launch, the caller writes one cache line, which all its workers watch. Workers that are asleep or with
+another team are summoned down a tree, and finished tasks are counted up one, so both take logarithmic time.
+
+Each task has a ticket, and a team's tickets only go up. A worker that was descheduled for many launches therefore finds
+every ticket that it knows of taken. It reads the job only once it holds one, and the launch cannot end before that
+task is counted.
 """
 
 from collections.abc import Callable
@@ -13,84 +17,40 @@ from collections.abc import Callable
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.runtime.core import processor, system
-from thunkwright.runtime.core.language import (
-    AtomicField,
-    Field,
-    Procedure,
-    Struct,
-    Word,
-    call,
-    fence,
-    leave_if,
-    start_thread,
-    symbol,
-)
+from thunkwright.runtime.core.language import Atomic, Procedure, Word, call, fence, leave_if, start_thread
+from thunkwright.runtime.core.pool import ASLEEP, NOT_STARTED, Job, Team, pool_of, share_of, take_team
 
-MAX_THREADS = 1024
-POOL_SYMBOL = "thunkwright_pool"
-
-_LINE = 128  # cores fetch cache lines in pairs
-_TASK_BITS = 24
+_TASK_BITS, _THREAD_BITS = 24, 16
 MAX_TASKS = (1 << _TASK_BITS) - 1
+_BRANCHES = 4  # of both trees
 _SPIN_NS = 30_000  # before a waiting thread lets others have its core
 _IDLE_NS = 1_000_000  # before it sleeps
+_DOZE_MILLISECONDS = 100
 _SPINS_PER_LOOK_AT_THE_CLOCK = 16
 
 
-class Job(Struct):
-    """What the tasks of a launch have in common."""
+class _Launch:
+    """A launch as a participant read it. It may have ended since."""
 
-    kernel = Field()
-    arguments = Field()
-    local = Field()  # of participant 0
-    local_stride = Field()
-    float_mode = Field()
-    run = Field()
+    def __init__(self, team: Value, end: Value, deal: Value) -> None:
+        self.words = team, end, deal
+        self.team, self.end = Team(team), end
+        self.tasks = deal & MAX_TASKS
+        self.participants = (deal >> _TASK_BITS) & ((1 << _THREAD_BITS) - 1)
+        self.first_worker = deal >> _TASK_BITS + _THREAD_BITS
 
-    def run_task(self, task: Value, participant: Word) -> None:
-        local = self.local + self.local_stride * participant
-        call(task.fn, self.kernel, self.arguments, task, local, self.run)
+    @classmethod
+    def latest(cls, team: Value) -> "_Launch":
+        """Its two words only belong together if `is_latest` holds afterwards."""
+        return cls(team, Team(team).end.load(), Team(team).deal.load())
 
+    def is_latest(self) -> Value:
+        return self.team.end.load().eq(self.end)
 
-class Seat(Struct, alignment=_LINE):
-    """One cache line carries all that a worker needs: a `Job`, and then these."""
-
-    tasks = AtomicField(at=Job.size)  # from the low bits up: the first task, the end, the number of participants
-    asleep = AtomicField()
-
-
-class Pool(Struct, alignment=_LINE):
-    """The seats follow it. All zeros is a pool with no workers, which is what a forked child needs."""
-
-    taken = AtomicField()
-    workers = Field()
-    wakings = AtomicField()  # workers sleep on this
-    unfinished = AtomicField(at=_LINE)  # the caller sleeps on this
-    caller_asleep = AtomicField()
-    blas_slots = Field(at=2 * _LINE)  # a mutex
-
-    def seat(self, participant: Word) -> Seat:
-        return Seat.item(self.address + Pool.size, participant)
-
-
-POOL_BYTES = Pool.size + MAX_THREADS * Seat.size
-
-
-def pool_of(fn: Function) -> Pool:
-    return Pool(symbol(fn, POOL_SYMBOL))
-
-
-def _unpack(tasks: Value) -> tuple[Value, Value, Value]:
-    return tasks & MAX_TASKS, (tasks >> _TASK_BITS) & MAX_TASKS, tasks >> 2 * _TASK_BITS
-
-
-def _has_work(seat: Seat) -> Value:
-    first, end, _ = _unpack(seat.tasks.load())
-    return first < end
-
-
-def _wake_group(participant: Value) -> Value:
-    return participant.like(1) << (participant & 31)
+    def first_ticket(self, participant: Word) -> Value:
+        """Of a seat's range, which ends where the next begins."""
+        seats_before = intrinsic("smin", self.participants, participant)
+        return self.end - self.tasks + self.tasks * seats_before / self.participants
 
 
 def _spin(fn: Function, ready: Callable[[], Value], patience: Word) -> None:
@@ -107,110 +67,159 @@ def _spin(fn: Function, ready: Callable[[], Value], patience: Word) -> None:
             system.yield_core(fn)
 
 
-@Procedure
-def empty_seat(fn: Function, owner: Value, me: Value) -> None:
-    pool = pool_of(fn)
-    seat, mine, finished = pool.seat(owner), owner.eq(me), fn.variable(fn.index(0))
+def _summon_below(launch: _Launch, participant: Value) -> None:
+    """Make the workers that are next down the tree serve this team."""
+    fn, first = participant.fn, _BRANCHES * participant + 1
+    fence(fn)  # a worker that is falling asleep either sees the launch or is seen here
+    with fn.loop(first, intrinsic("smin", first + _BRANCHES, launch.participants)) as below:
+        number = launch.first_worker + below
+        serving = pool_of(fn).serving(number)
+        with fn.when(serving.load().ne(launch.team.address), rare=True):
+            before = serving.swap(launch.team.address)
+            with fn.when(before.eq(ASLEEP)):
+                system.wake_one(serving.address)
+            with fn.when(before.eq(NOT_STARTED)):
+                start_thread(worker.address(fn), number)  # if the system refuses, the others take its tasks
+
+
+def _count_finished(launch: _Launch, owner: Value, count: Value) -> None:
+    """Add tasks of one seat to its group's count. Whoever completes a group adds that to the group above."""
+    fn, team = owner.fn, launch.team
+    seats, finished = fn.variable(fn.index(_BRANCHES)), fn.variable(count)
     with fn.repeat() as stop_if:
-        tasks = seat.tasks.load()
-        first, end, participants = _unpack(tasks)
-        stop_if((first >= end) | (me >= participants))
-        with fn.when(seat.tasks.swap_if(tasks, select(mine, tasks + 1, tasks - (1 << _TASK_BITS)))):
-            job = Job(seat.address)
+        stop_if(seats.get() >= launch.participants)
+        first = owner & -seats.get()
+        counter = team.seat(first + seats.get() / _BRANCHES).finished  # a seat that no other group picks
+        whole = launch.first_ticket(first + seats.get()) - launch.first_ticket(first)
+        leave_if(counter.add(finished.get()).ne(whole))
+        counter.store(0)
+        finished.set(whole)
+        seats.set(seats.get() * _BRANCHES)
+    leave_if(team.finished.add(finished.get()).ne(launch.end))
+    with fn.when(team.caller_asleep.add(0).ne(0), rare=True):
+        system.wake(team.finished.address)
+
+
+@Procedure
+def empty_seat(fn: Function, team: Value, end: Value, deal: Value, owner: Value, me: Value) -> None:
+    launch, job, finished = _Launch(team, end, deal), Job(team), fn.variable(fn.index(0))
+    next_ticket, serving = launch.team.seat(owner).next_ticket, pool_of(fn).serving(launch.first_worker + me)
+    first, stop = launch.first_ticket(owner), launch.first_ticket(owner + 1)
+    with fn.repeat() as stop_if:
+        seen = next_ticket.load()
+        ticket = intrinsic("smax", seen, first)
+        is_wanted_elsewhere = me.ne(0) & serving.load().ne(team)
+        stop_if((ticket >= stop) | is_wanted_elsewhere)
+        with fn.when(next_ticket.swap_if(seen, ticket + 1)):
+            with fn.when(ticket.eq(first) & (_BRANCHES * owner + 1 < launch.participants)):
+                _summon_below(launch, owner)
             with fn.when(me.ne(0) & finished.get().eq(0)):
                 processor.swap_float_mode(job.float_mode)
-            job.run_task(select(mine, first, end - 1), me)
+            job.run_task(launch.team.first_task + ticket - (end - launch.tasks), me)
             finished.set(finished.get() + 1)
     leave_if(finished.get().eq(0))
-    leave_if(pool.unfinished.add(-finished.get()).ne(0))
-    with fn.when(pool.caller_asleep.add(0).ne(0), rare=True):
-        system.wake(pool.unfinished.address)
+    _count_finished(launch, owner, finished.get())
 
 
 @Procedure
-def work(fn: Function, me: Value, participants: Value) -> None:
-    pool = pool_of(fn)
-    empty_seat(fn, me, me)
-    with fn.loop(me + 1, me + participants) as other:
-        leave_if(pool.unfinished.load().eq(0) | _has_work(pool.seat(me)))
-        empty_seat(fn, select(other < participants, other, other - participants), me)
+def work(fn: Function, team: Value, end: Value, deal: Value, me: Value) -> None:
+    launch = _Launch(team, end, deal)
+    empty_seat(fn, *launch.words, me, me)
+    with fn.loop(me + 1, me + launch.participants) as other:
+        leave_if(launch.team.finished.load() >= end)
+        empty_seat(fn, *launch.words, select(other < launch.participants, other, other - launch.participants), me)
 
 
 @Procedure
-def await_work(fn: Function, me: Value) -> None:
-    pool = pool_of(fn)
-    seat = pool.seat(me)
-    _spin(fn, lambda: _has_work(seat), _IDLE_NS)
-    wakings = pool.wakings.load()
-    seat.asleep.store(1)
+def has_work(fn: Function, team: Value, number: Value) -> Value:
+    """Not zero if tasks seem to be waiting at a worker's seat."""
+    launch = _Launch.latest(team)
+    me = number - launch.first_worker
+    leave_if((me <= 0) | (me >= launch.participants))
+    return launch.team.seat(me).next_ticket.load() < launch.first_ticket(me + 1)
+
+
+@Procedure
+def await_work(fn: Function, number: Value) -> None:
+    serving = pool_of(fn).serving(number)
+    _spin(fn, lambda: has_work(fn, serving.load(), number).ne(0), _IDLE_NS)
+    team = serving.load()
+    leave_if(~serving.swap_if(team, ASLEEP))
     fence(fn)
-    with fn.when(~_has_work(seat)):
-        system.sleep_while(pool.wakings.address, wakings, _wake_group(me))
-    seat.asleep.store(0)
+    with fn.when(has_work(fn, team, number).ne(0)):
+        serving.swap_if(ASLEEP, team)
+    with fn.repeat() as stop_if:
+        stop_if(serving.load().ne(ASLEEP))
+        system.sleep_while(serving.address, fn.index(ASLEEP))
 
 
 @Procedure
-def worker(fn: Function, me: Value) -> None:
-    seat = pool_of(fn).seat(me)
+def worker(fn: Function, number: Value) -> None:
     with fn.repeat():
-        await_work(fn, me)
-        work(fn, me, _unpack(seat.tasks.load())[2])
+        await_work(fn, number)
+        launch = _Launch.latest(pool_of(fn).serving(number).load())
+        me = number - launch.first_worker
+        with fn.when(launch.end.ne(0) & launch.is_latest() & (me > 0) & (me < launch.participants)):
+            work(fn, *launch.words, me)
 
 
 @Procedure
-def await_tasks(fn: Function, started: Value) -> None:
+def await_tasks(fn: Function, address: Value, end: Value, started: Value, poll: Value) -> None:
     """A task that is running takes no longer than the caller's share did. After that, its worker has lost its core."""
-    pool = pool_of(fn)
-    leave_if(pool.unfinished.load().eq(0))
+    team = Team(address)
+    leave_if(team.finished.load().eq(end))
     patience = intrinsic("smin", system.nanoseconds(fn) - started + _SPIN_NS, _IDLE_NS)
-    _spin(fn, lambda: pool.unfinished.load().eq(0), patience)
-    pool.caller_asleep.store(1)
+    _spin(fn, lambda: team.finished.load().eq(end), patience)
+    team.caller_asleep.store(1)
     fence(fn)
     with fn.repeat() as stop_if:
-        unfinished = pool.unfinished.load()
-        stop_if(unfinished.eq(0))
-        system.sleep_while(pool.unfinished.address, unfinished)
-    pool.caller_asleep.store(0)
+        finished = team.finished.load()
+        stop_if(finished.eq(end))
+        system.doze_while(team.finished.address, finished, _DOZE_MILLISECONDS)
+        with fn.when(poll.ne(0)):
+            call(fn, poll, Job(address).run)
+    team.caller_asleep.store(0)
+
+
+def pack_deal(tasks: Value, participants: Value, first_worker: Word) -> Value:
+    return tasks | participants << _TASK_BITS | tasks.like(first_worker) << _TASK_BITS + _THREAD_BITS
 
 
 @Procedure
-def share_out(fn: Function, job: Value, first: Value, count: Value, participants: Value) -> None:
-    pool = pool_of(fn)
-    with fn.loop(pool.workers + 1, participants) as newcomer:
-        start_thread(worker.address(fn), newcomer)  # if the system refuses, the others take the tasks from its seat
-        pool.workers = newcomer
-
-    pool.unfinished.store(count)
-    with fn.loop(0, participants) as turn:
-        participant = participants - 1 - turn
-        seat = pool.seat(participant)
-        for name in Job.words:
-            setattr(Job(seat.address), name, getattr(Job(job), name))
-        start, end = (first + count * share / participants for share in (participant, participant + 1))
-        seat.tasks.store(start | end << _TASK_BITS | participants << 2 * _TASK_BITS)
-    fence(fn)
-
-    sleepers = fn.variable(fn.index(0))
-    with fn.loop(1, participants) as participant, fn.when(pool.seat(participant).asleep.load().ne(0)):
-        pool.seat(participant).asleep.store(0)
-        sleepers.set(sleepers.get() | _wake_group(participant))
-    with fn.when(sleepers.get().ne(0)):
-        pool.wakings.add(1)
-        system.wake(pool.wakings.address, sleepers.get())
+def share_out(fn: Function, address: Value, job: Value, first_task: Value, deal: Value, poll: Value) -> None:
+    """`poll` is null, or a function that is given the job's run now and then during a long wait."""
+    team = Team(address)
+    with fn.when(team.first_task.ne(first_task), rare=True):
+        team.first_task = first_task
+    end = team.end.load() + (deal & MAX_TASKS)
+    team.end.store(0)
+    for name in Job.words:
+        setattr(Job(address), name, getattr(Job(job), name))
+    team.deal.store(deal)
+    team.end.store(end)
 
     started = system.nanoseconds(fn)
-    work(fn, 0, participants)
-    await_tasks(fn, started)
+    work(fn, address, end, deal, 0)
+    await_tasks(fn, address, end, started, poll)
 
 
 @Procedure
-def launch(fn: Function, job: Value, tasks: Value, threads: Value) -> None:
-    """Run every task of a job. While another caller has the pool, this one works alone."""
-    pool = pool_of(fn)
+def launch(fn: Function, job: Value, tasks: Value, threads: Value, held: Value, poll: Value) -> None:
+    """Run every task of a job. `held` is the address of the caller's team, which is null until it first needs one.
+
+    While no worker is its to use, the caller works alone.
+    """
+    team, launches = Atomic(held), pool_of(fn).launches
+    with fn.when((threads > 1) & team.load().eq(0)):
+        team.store(take_team(fn))
     with fn.loop(0, tasks) as task:
-        participants = intrinsic("smin", threads, tasks - task)
-        with fn.when(participants > 1), fn.when(pool.taken.swap_if(0, 1)):
-            share_out(fn, job, task, tasks - task, participants)
-            pool.taken.store(0)
-            fn.leave(fn.index(0))
+        with fn.when(team.load().ne(0)):
+            first_worker, share = share_of(Team(team.load()), threads)
+            participants = intrinsic("smin", intrinsic("smin", share, threads), tasks - task)
+            with fn.when(participants > 1):
+                with fn.when(launches.add(1) > 0):
+                    share_out(fn, team.load(), job, task, pack_deal(tasks - task, participants, first_worker), poll)
+                    launches.add(-1)
+                    fn.leave(fn.index(0))
+                launches.add(-1)
         Job(job).run_task(task, 0)

@@ -14,7 +14,7 @@ from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Module
 from thunkwright.ir.dtypes import S32, S64
 from thunkwright.options import Options
-from thunkwright.runtime.core import blocks, driver, entry, parking, processor, system, threads
+from thunkwright.runtime.core import blocks, driver, entry, parking, pool, processor, system
 from thunkwright.runtime.core.driver import Command, DriverState, Opcode
 from thunkwright.runtime.core.entry import CallPlan
 from thunkwright.runtime.core.language import WORD, Field, Procedure, Struct, call, leave_if, memory
@@ -45,7 +45,7 @@ def _global(fn: Function, name: str) -> Value:
 
 @Procedure
 def forget_threads(fn: Function) -> None:
-    call(fn, "memset", _global(fn, threads.POOL_SYMBOL), 0, threads.POOL_BYTES)
+    call(fn, "memset", _global(fn, pool.POOL_SYMBOL), 0, pool.POOL_BYTES)
     call(fn, "memset", _global(fn, parking.TABLE_SYMBOL), 0, parking.TABLE_BYTES)
     blocks.recover_from_fork(fn)
 
@@ -145,7 +145,7 @@ def _data(image: Image, target: Target, float_mode: int) -> tuple[dict[str, str]
         "export.constants": f'{"global" if "state" in image.kinds else "constant"} [{size} x i8] c"{escaped}"',
         "export.machine": _words(_Machine.pack(once=target.system.once_signature), "global"),
         parking.TABLE_SYMBOL: _zeros(parking.TABLE_BYTES),
-        threads.POOL_SYMBOL: _zeros(threads.POOL_BYTES),
+        pool.POOL_SYMBOL: _zeros(pool.POOL_BYTES),
         blocks.HEAP_SYMBOL: _zeros(blocks.HEAP_BYTES),
     }
     return {name: f"@{name} = internal {value}, align 128" for name, value in values.items()}, layout["scratch_bytes"]
