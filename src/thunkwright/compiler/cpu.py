@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from thunkwright.compiler import cache, profiling
 from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
-from thunkwright.compiler.request import Request, parameter_names
-from thunkwright.custom_calls.registry import is_registered, python_function
+from thunkwright.compiler.request import Request, custom_targets, parameter_names
+from thunkwright.custom_calls.registry import is_registered
 from thunkwright.errors import Error
-from thunkwright.ir import Module, ops
+from thunkwright.ir import Module
 from thunkwright.ir.groups import DeviceGrid
 from thunkwright.options import Options
 from thunkwright.runtime import host, loader
@@ -36,12 +36,12 @@ def compile(request: Request) -> Executable:
                     raise
 
         module = request.verified_module() if isinstance(source, str) else source
-        names, custom_targets = parameter_names(module), _custom_targets(module) if key else []
+        names, targets = parameter_names(module), custom_targets(module) if key else []
         program = lower(module, options, target, progress)
         image = build_image(program, target, names, options.verify_passes, progress.show)
         image.name, image.devices = module.name, DeviceGrid.of(module.attributes).devices
-        if key and _stands_alone(image, custom_targets):
-            cache.write_image(key, image, custom_targets)
+        if key and _stands_alone(image, targets):
+            cache.write_image(key, image, targets)
         attach = functools.partial(profiling.attach_profiler, module, image, options) if is_profiled else None
         return loader.load(image, target, options, lambda: (module, program.root), attach)
 
@@ -65,13 +65,7 @@ def _explain(source: Module | str, options: Options, target: Target) -> tuple[Mo
         return module, lower(module, options, target, progress).root
 
 
-def _custom_targets(module: Module) -> list[str]:
-    """The custom-call targets that are fixed at compile time. Python functions are not: each load looks them up."""
-    targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
-    return sorted(target for target in targets if not python_function(target))
-
-
-def _stands_alone(image: Image, custom_targets: Sequence[str]) -> bool:
+def _stands_alone(image: Image, targets: Sequence[str]) -> bool:
     """Whether another process could run it: it holds none of the user's code, and calls Python only by name."""
     ours = all(provider.startswith("thunkwright.") for provider in image.code.provided.values())
-    return ours and all(map(cache.can_store, image.host_calls.values())) and not any(map(is_registered, custom_targets))
+    return ours and all(map(cache.can_store, image.host_calls.values())) and not any(map(is_registered, targets))

@@ -14,12 +14,13 @@ from thunkwright.runtime.image import Image
 from thunkwright.runtime.linked import Linked
 
 if TYPE_CHECKING:
+    from thunkwright.backends.gpu.runtime.calls import Caller
+    from thunkwright.debugging.at_exit import Recording
     from thunkwright.debugging.profile import Profile
-    from thunkwright.debugging.recorder import Recorder
 
 _CALLS_IN_STEP = 10  # ranks have to make the same calls, so they go by a count and not by the clock
 
-_collected: ContextVar["list[Recorder] | None"] = ContextVar("recorders", default=None)
+_collected: ContextVar["list[Recording] | None"] = ContextVar("recorders", default=None)
 
 
 def profile_calls(
@@ -43,9 +44,9 @@ class Measurement:
     def __init__(self, seconds: float, options: dict[str, Any]) -> None:
         if not 0 <= seconds < float("inf"):
             raise ArgumentError(f"cannot profile for {seconds} seconds", remedy="give 0 or more")
-        _require_cpu(Options.resolve(**options))
+        _require_profiler(Options.resolve(**options))
         self._seconds = seconds
-        self._recorders: list[Recorder] = []
+        self._recorders: list[Recording] = []
 
     def __enter__(self) -> "Measurement":
         self._token = _collected.set(self._recorders)
@@ -78,24 +79,35 @@ def names_lines(options: Options) -> bool:
 
 
 def attach_profiler(module: Module, image: Image, options: Options, linked: Linked) -> None:
-    from thunkwright.debugging import at_exit, recorder  # only a profiled program pays for the import
+    from thunkwright.debugging import recorder  # only a profiled program pays for the import
 
-    attached = recorder.Recorder(module, image, linked)
+    _collect(recorder.Recorder(module, image, linked), options)
+
+
+def attach_gpu_profiler(module: Module, caller: "Caller", options: Options) -> None:
+    from thunkwright.debugging.gpu_recorder import GpuRecorder
+
+    _collect(GpuRecorder(module, caller), options)
+
+
+def _collect(recording: "Recording", options: Options) -> None:
+    from thunkwright.debugging import at_exit
+
     if (collected := _collected.get()) is not None:
-        collected.append(attached)
+        collected.append(recording)
     if options.profile_to:
-        at_exit.report(attached, options.profile_to)
+        at_exit.report(recording, options.profile_to)
 
 
 def refuse_profiling(options: Options) -> None:
     """For a backend that has no profiler."""
     if options.profile_to:
-        _require_cpu(options)
+        _require_profiler(options)
 
 
-def _require_cpu(options: Options) -> None:
-    if options.backend != "cpu":
-        raise UnsupportedError(f"the {options.backend} backend has no profiler", remedy="use the cpu backend")
+def _require_profiler(options: Options) -> None:
+    if options.backend == "interpreter":
+        raise UnsupportedError("the interpreter backend has no profiler", remedy="use the cpu backend")
 
 
 def _is_one_rank(executable: Executable) -> bool:

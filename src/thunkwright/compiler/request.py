@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thunkwright import text
+from thunkwright.custom_calls.registry import python_function
 from thunkwright.errors import ArgumentError, OptionError
 from thunkwright.ir import Module, ops, verify
 from thunkwright.options import Options
@@ -69,6 +70,12 @@ class Request:
 
 def parameter_names(module: Module) -> list[str]:
     return [parameter.name for parameter in module.entry.parameters]
+
+
+def custom_targets(module: Module) -> list[str]:
+    """The custom-call targets that are fixed at compile time. Python functions are not: each load looks them up."""
+    targets = {x.op.custom_call_target for x in module.instructions() if isinstance(x.op, ops.CustomCall)}
+    return sorted(target for target in targets if not python_function(target))
 
 
 def _check_donations(numbers: Sequence[int], count: int) -> None:

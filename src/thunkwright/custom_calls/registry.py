@@ -54,6 +54,10 @@ def is_registered(name: str) -> bool:
     return name in _targets
 
 
+def is_registered_on_stream(name: str) -> bool:
+    return name in _stream_targets
+
+
 def python_function(name: str) -> Callable[..., Any] | None:
     return function if callable(function := _targets.get(name)) else None
 

@@ -4,18 +4,27 @@ import atexit
 import os
 import sys
 from pathlib import Path
+from typing import Protocol
 
 from thunkwright.debugging import files
-from thunkwright.debugging.recorder import Recorder
+from thunkwright.debugging.profile import Profile
 from thunkwright.debugging.tables import process_summary, process_tables
 from thunkwright.debugging.traces import trace_text
 from thunkwright.support.files import termination_deferred
 
-_recorders: dict[Path, list[Recorder]] = {}
+
+class Recording(Protocol):
+    """The times of one executable, on any backend."""
+
+    def reset(self) -> None: ...
+    def profile(self) -> Profile: ...
+
+
+_recorders: dict[Path, list[Recording]] = {}
 os.register_at_fork(after_in_child=_recorders.clear)
 
 
-def report(recorder: Recorder, folder: str) -> None:
+def report(recorder: Recording, folder: str) -> None:
     _recorders.setdefault(files.writable_folder(folder), []).append(recorder)
 
 

@@ -173,7 +173,6 @@ def test_the_pool_poisons_what_it_hands_out_and_gives_way_when_full():
     [
         ({"gpu": "sm_9"}, "unknown gpu"),
         ({"guard_pages": True}, "for the cpu backend"),
-        ({"profile_to": "profiles"}, "no profiler"),
     ],
 )
 def test_options_that_are_refused(options, message, gpu_backend):

@@ -1,11 +1,16 @@
 """Collectives and transfers among GPUs, against the interpreter."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 from support.devices import branching, program, reducer
 from support.gpu import loop, run_loop
 
 import thunkwright as tw
+from thunkwright.backends.gpu.runtime.network import own_gpu
+from thunkwright.runtime.devices import mpi
 
 X = np.random.default_rng(0).integers(1, 9, (3, 3, 6)).astype(np.float32)
 RING = "frontend_attributes={_xla_send_recv_source_target_pairs={{0,1},{1,2},{2,0}}}"
@@ -98,3 +103,10 @@ def test_devices_that_fall_out_of_step_can_run_again(gpu_backend, needs_gpus):
         with pytest.raises(tw.Error, match=message):
             executable.run_replicated([(True, x), wrong])
     np.testing.assert_array_equal(executable.run_replicated([(True, x)] * 2), [2 * x] * 2)
+
+
+@pytest.mark.parametrize(("environment", "expected"), [({"OMPI_COMM_WORLD_LOCAL_RANK": "1"}, 1), ({}, 4)])
+def test_a_rank_takes_the_gpu_of_its_place_on_the_machine(environment, expected):
+    rank = mock.Mock(mpi.Rank, number=4)
+    with mock.patch.dict(os.environ, environment, clear=True):
+        assert own_gpu("cuda-sim", rank).number == expected

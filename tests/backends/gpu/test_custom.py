@@ -96,14 +96,6 @@ def test_a_handler_that_raises_or_waits_for_another_program(gpu_backend):
     np.testing.assert_array_equal(executable(X, X[4:]), -X)
 
 
-def test_lapack_goes_through_the_host(gpu_backend):
-    call = 'custom-call(a), custom_call_target="lapack_spotrf_ffi", backend_config={uplo = 76 : ui8}'
-    executable = tw.compile(entry("a = f32[40,40] parameter(0)", f"ROOT y = (f32[40,40], s32[]) {call}"), gpu_backend)
-    factor, info = executable(matrix := np.eye(40, dtype=np.float32) + 1)
-    assert "HostCall" in str(executable.thunks) and info == 0
-    np.testing.assert_allclose(np.tril(factor), np.linalg.cholesky(matrix), rtol=1e-4)
-
-
 def test_host_execute_runs_on_the_cpu(gpu_backend):
     body = (
         "p = (f32[8], s32[]) parameter(0)",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thunkwright.backends import lapack
 from thunkwright.backends.cpu.algorithms.sparse import implement_sparse_product
 from thunkwright.backends.cpu.lapack import kernels
 from thunkwright.codegen.kernel import Frame, Implementation, Kernel
@@ -43,39 +44,14 @@ def _prepare_lapack(b: Builder, instr: Instr) -> Instr | None:
         return None
     from thunkwright.backends.cpu import linalg  # only programs with linear algebra pay for the import
 
-    if plan.kind == "syevd" and _drop_unused_eigenvectors(plan, instr):
+    if plan.kind == "syevd" and lapack.drop_unused_eigenvectors(plan, instr):
         return instr
     largest = _UNROLLED_IN_A_LARGE_BATCH if math.prod(plan.batch) >= _LARGE_BATCH else tiny_linalg.LARGEST_ORDER
     results = tiny_linalg.unroll(b, plan, instr.operands, largest)
     if results is None and linalg.takes(plan):
         return None
-    results = results or _transposed_call(b, plan, instr)
+    results = results or [lapack.transposed(b, plan, x) for x in b.unpack(lapack.transposed_call(b, plan, instr))]
     return b.pack(results) if instr.shape.is_tuple else results[0]
-
-
-def _drop_unused_eigenvectors(plan: LapackPlan, instr: Instr) -> bool:
-    """JAX asks for them even in `eigvalsh`. Returns whether it changed the call."""
-    only_values = all(isinstance(user.op, ops.GetTupleElement) and user.op.index > 0 for user in instr.users)
-    if plan.letter("mode", "NV") == "N" or not only_values or instr.parent is None or instr is instr.parent.root:
-        return False
-    config = f"{{mode = {ord('N')} : ui8, uplo = {plan.config['uplo']} : ui8}}"
-    instr.attributes = {**instr.attributes, "backend_config": config}
-    return True
-
-
-def _transposed_call(b: Builder, plan: LapackPlan, instr: Instr) -> list[Instr]:
-    rank = len(plan.batch)
-
-    def transposed(x: Instr) -> Instr:
-        order = (*range(rank), *reversed(range(rank, x.shape.rank)))
-        return x.operands[0] if x.op == ops.Transpose(order) else b.transpose(x, order)  # as between two calls
-
-    assert isinstance(instr.op, ops.CustomCall)
-    op = replace(instr.op, custom_call_target=f"lapack_{plan.routine}_transposed")
-    shape = instr.shape.map_leaves(lambda leaf: leaf.with_dims(leaf.dims[:rank] + leaf.dims[rank:][::-1]))
-    call = b.add(op, *map(transposed, instr.operands), shape=shape, name=instr.name)
-    call.attributes = {key: text for key, text in instr.attributes.items() if key in ("backend_config", "metadata")}
-    return [transposed(result) for result in b.unpack(call)]
 
 
 def implement(

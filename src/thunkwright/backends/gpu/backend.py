@@ -34,20 +34,20 @@ class GpuBackend:
     """With `probes`, a library only gets the calls that it accepts on `gpu`."""
 
     def __init__(self, options: Options, gpu: Gpu | None, probes: bool, offload: HostCompiler) -> None:
-        def probe(descriptor: Descriptor) -> object:
+        def probe(descriptor: Descriptor) -> None:
             assert gpu
             with gpu.in_use():
-                return gpu.driver.prepare(descriptor)
+                gpu.try_out(descriptor)
 
         architecture = _architecture(options, gpu)
         self.options, self.target = options, gpu_target(architecture)
-        self._libraries, self._offload = Libraries(options, architecture, probe if probes else None), offload
+        self.libraries, self._offload = Libraries(options, architecture, probe if probes else None), offload
 
     def pipeline(self, overlap: Overlap) -> Pipeline:
-        return Pipeline("cuda", pipeline.passes(self.target, self.options, overlap, self._libraries, self._offload))
+        return Pipeline("cuda", pipeline.passes(self.target, self.options, overlap, self.libraries, self._offload))
 
     def emitter(self, module: Module) -> GpuEmitter:
-        return GpuEmitter(module, self.target, self.options, self._libraries, self._offload.function)
+        return GpuEmitter(module, self.target, self.options, self.libraries, self._offload.function)
 
     def thunk_passes(self) -> Sequence[ThunkPass]:
         return [streams.assign_streams, merging.merge_small_thunks, graphs.convert_to_command_buffers]

@@ -32,8 +32,8 @@ def passes(
         *_expansions(options, libraries),
         *standard.optimisations(options),
         *overlap.arrange_collectives,  # before anything that depends on the machine, so that all ranks agree
+        unroll_tiny_lapack,  # before a library would take them
         *overlap.fenced(*libraries.rewrites()),  # before ops take the forms that our kernels want
-        unroll_tiny_lapack,
         rewrite_prefixes,
         rewrite_reductions,
         widen_scatters,  # after the rewrite of select-and-scatter, which makes scatters

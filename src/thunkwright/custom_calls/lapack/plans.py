@@ -67,7 +67,7 @@ class LapackPlan:
         self._name = instr.name
         self._operands = [operand.shape for operand in instr.operands]
         self._results = list(instr.shape.elements) if instr.shape.is_tuple else [instr.shape]
-        self._arguments: Sequence[Argument] = ()
+        self.declared: Sequence[Argument] = ()  # the routine's arguments, in its order
         self.batch = self._operand(0).dims[: -1 if kind == "gtsv" else -2]
 
     def require(self, holds: bool, problem: str) -> None:
@@ -103,7 +103,7 @@ class LapackPlan:
         return buffer
 
     def finish(self, arguments: Sequence[Argument]) -> None:
-        self._arguments = arguments
+        self.declared = arguments
         operands = sum(buffer.operand is not None for buffer in self.buffers)
         results = sum(buffer.result is not None for buffer in self.buffers)
         counts = len(self._operands), len(self._results)
@@ -112,17 +112,17 @@ class LapackPlan:
     def arguments(self) -> list[LapackArray | NDArray[Any]]:
         """What the routine is given, by address: buffers and constants. This loads LAPACK."""
         query: list[NDArray[Any]] = []
-        for argument in self._arguments:
+        for argument in self.declared:
             if isinstance(argument, Work):
                 query += [np.zeros(1, argument.dtype.numpy), np.array(-1, np.int32)]
             else:
                 query.append(
                     np.zeros(1, np.complex128) if isinstance(argument, LapackArray) else self._constant(argument)
                 )
-        if len(query) > len(self._arguments):
+        if len(query) > len(self.declared):
             library.call(self.routine, query)
         answers, arguments = iter(query), list[LapackArray | NDArray[Any]]()
-        for argument in self._arguments:
+        for argument in self.declared:
             answer = next(answers)
             if isinstance(argument, Work):
                 length = math.ceil(float(answer[0].real) * (1 + 2**-22)) or 1  # an f32 may have rounded it down

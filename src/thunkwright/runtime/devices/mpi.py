@@ -18,6 +18,7 @@ from thunkwright.runtime.devices.device import Device, Handlers
 
 _SET_BY_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _RANKS_ON_THIS_MACHINE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
+_PLACE_ON_THIS_MACHINE = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _NAP_SECONDS = 1e-4
 
 
@@ -30,6 +31,11 @@ def world() -> "Rank | None":
 def ranks_on_this_machine() -> int:
     """0 outside MPI."""
     return max(int(os.environ.get(name, 0)) for name in _RANKS_ON_THIS_MACHINE)
+
+
+def place_on_this_machine(rank: "Rank") -> int:
+    """Among the ranks here, as the launcher counts them. If it does not say, the rank itself."""
+    return next((int(os.environ[name]) for name in _PLACE_ON_THIS_MACHINE if name in os.environ), rank.number)
 
 
 @functools.cache

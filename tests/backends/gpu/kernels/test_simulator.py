@@ -21,7 +21,7 @@ def run(body, count=64, tasks=1, threads=64):
     """The kernel reads 0, 1, 2... and fills an array of the same size."""
     x, y = aligned(count), aligned(count)
     x[:] = np.arange(count)
-    [simulated] = blocks.load([DeviceKernel("trial", body, tasks, threads)], gpu_target(90))
+    [simulated] = blocks.load(blocks.build([DeviceKernel("trial", body, tasks, threads)], gpu_target(90)))
     simulated.launch([(array.ctypes.data, array.nbytes) for array in (x, y)])
     return y
 
@@ -119,7 +119,7 @@ def test_a_signal_ends_an_endless_kernel():
         with frame.fn.repeat():
             frame.barrier()
 
-    [simulated] = blocks.load([DeviceKernel("endless", body)], gpu_target(90))
+    [simulated] = blocks.load(blocks.build([DeviceKernel("endless", body)], gpu_target(90)))
     before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

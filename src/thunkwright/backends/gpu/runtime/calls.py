@@ -1,9 +1,11 @@
 """Calling a program on a GPU: where it runs, where its arguments go, and who owns its results."""
 
 import contextlib
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,16 @@ from thunkwright.backends.gpu.operations.base import Communication
 from thunkwright.backends.gpu.runtime import arrays, network
 from thunkwright.backends.gpu.runtime.arrays import DeviceArray
 from thunkwright.backends.gpu.runtime.device import Gpu, find_gpu
-from thunkwright.backends.gpu.runtime.executor import GpuRun, Loaded
+from thunkwright.backends.gpu.runtime.executor import Built, GpuRun, Loaded, TimedRun
 from thunkwright.backends.gpu.runtime.pool import Block
 from thunkwright.errors import ArgumentError, Error
-from thunkwright.ir import Shape
+from thunkwright.ir import Module, Shape
 from thunkwright.runtime.arguments import Signature, dims_of, nest
-from thunkwright.target import Target
-from thunkwright.thunks.tree import Program
+from thunkwright.runtime.executable import Executable
+from thunkwright.thunks.tree import Sequential
 
 _one_run_at_a_time = threading.Lock()  # two that each held some of the GPUs would wait for each other
+_chosen: ContextVar[Gpu | None] = ContextVar("chosen_gpu", default=None)
 
 
 def run_together(backend: str, run: Callable[[list[Any]], list[Any]], arguments: Sequence[Sequence[Any]]) -> list[Any]:
@@ -56,38 +59,63 @@ class _DeviceSignature(Signature):
         return super()._flatten(value, shape, where, leaves)
 
 
+@contextlib.contextmanager
+def staying_on(gpu: Gpu | None) -> Iterator[None]:
+    """Calls of this thread run on `gpu` and leave their results there, even those that have no argument to show it."""
+    token = _chosen.set(gpu)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
 class Caller:
     """Results stay on the device if any argument was there."""
 
-    def __init__(self, program: Program, target: Target, signature: Signature, gpu: Gpu) -> None:
-        self._program, self._target, self._first = program, target, gpu
+    def __init__(self, built: Built, signature: Signature, gpu: Gpu) -> None:
+        self._built, self._program, self._plain_signature, self.first_gpu = built, built.program, signature, gpu
+        self.report_times: Callable[..., None] | None = (
+            None  # a profiler's `Report`, which takes the GPU's number first
+        )
+        program = built.program
         self._signature = _DeviceSignature(signature, gpu)
         self._donated = [n in signature.donated for n, shape in enumerate(signature.shapes) for _ in shape.leaves()]
         self._results = [(dims_of(leaf), leaf.dtype.numpy) for _, leaf in program.result_shape.leaves()]
         with gpu.in_use():
-            self._loaded = {gpu: (loaded := Loaded(program, target, gpu))}
+            self._loaded = {gpu: (loaded := Loaded(built, gpu))}
         self._communications = [x for x in loaded.prepared if isinstance(x, Communication)]
         self.temp_bytes = sum(x.size for x in program.allocations if x.kind == "temp")
         self.temp_bytes += sum(loaded.workspace_bytes.values())
 
+    def executable(self, explain: Callable[[], tuple[Module, Sequential]]) -> Executable:
+        return Executable(self, self._plain_signature, self.temp_bytes, explain)
+
     def __call__(self, *arguments: Any) -> Any:
         leaves: list[Any] = self._signature.check(*arguments)
-        homes = [arrays.home_of(leaf, self._first) for leaf in leaves]
-        resident = next(filter(None, homes), None)
-        gpu = network.own_gpu(self._first.backend) or resident or self._first
+        homes = [arrays.home_of(leaf, self.first_gpu) for leaf in leaves]
+        resident = _chosen.get() or next(filter(None, homes), None)
+        gpu = network.own_gpu(self.first_gpu.backend) or resident or self.first_gpu
         leaves = [x if home in (None, gpu) else np.asarray(x) for x, home in zip(leaves, homes, strict=True)]
         with gpu.in_use():
             if gpu not in self._loaded:
-                self._loaded[gpu] = Loaded(self._program, self._target, gpu)
+                self._loaded[gpu] = Loaded(self._built, gpu)
             blocks = self._memory(self._loaded[gpu], leaves)
             with self._running(gpu):
                 with network.connected(gpu, self._communications) as settle:
-                    GpuRun(self._loaded[gpu], blocks, settle).step(self._program.root)
+                    self._run(self._loaded[gpu], blocks, settle)
                 if not resident or any(block.owner is not gpu.pool or block.is_exported for block in blocks):
                     gpu.driver.synchronize(gpu.main)
             pairs = zip(self._program.results, self._results, strict=True)
             results = (DeviceArray(gpu, blocks[allocation.index], *form) for allocation, form in pairs)
             return nest(self._program.result_shape, results if resident else map(np.asarray, results))
+
+    def _run(self, loaded: Loaded, blocks: Sequence[Block], settle: Callable[[int], None]) -> None:
+        with staying_on(None):  # a callback's own calls are not bound by the choice
+            if self.report_times:
+                report = functools.partial(self.report_times, loaded.gpu.number)
+                TimedRun(loaded, blocks, settle).run(self._program.root, report)
+            else:
+                GpuRun(loaded, blocks, settle).step(self._program.root)
 
     @contextlib.contextmanager
     def _running(self, gpu: Gpu) -> Iterator[None]:

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from thunkwright.backends.gpu.kernels.ptx import compile_kernels
+from thunkwright.backends.gpu.kernels import ptx
+from thunkwright.backends.gpu.runtime import dlpack
 from thunkwright.backends.gpu.runtime.conditions import SET_CONDITION
 from thunkwright.backends.gpu.runtime.driver import Binary, Handle, Prepared, Region, Test
 from thunkwright.backends.gpu.runtime.status import call, cu, initialise, unless
@@ -18,12 +19,11 @@ from thunkwright.errors import DeviceError, ShapeError
 from thunkwright.runtime.arguments import Array
 from thunkwright.target import Target
 
-_DLPACK_CUDA = 2
 _LOG_BYTES = 4096
 _PLANS_KEPT = 1024
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # libraries may allocate, and other threads go on
 _BINDINGS = {  # the module, the library that it needs, and the packages
-    "nccl": ("nccl.bindings.nccl", "nccl", "nccl4py nvidia-nccl-cu13"),
+    "nccl": ("nccl.bindings.nccl", "nccl", "'thunkwright[nccl]'"),
     "nvshmem": ("nvshmem.bindings", "nvshmem_host", "nvshmem4py-cu13 nvidia-nvshmem-cu13"),
 }
 
@@ -63,28 +63,42 @@ class CudaDriver:
     is_simulated = False
 
     def __init__(self, number: int) -> None:
-        device, attributes = call(cu.cuDeviceGet, number), cu.CUdevice_attribute
-        model = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace")
-        major = call(cu.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = call(cu.cuDeviceGetAttribute, attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        self.name, self.architecture = f"GPU {number} ({model})", int(10 * major + minor)
-        self.dlpack_device = _DLPACK_CUDA, number
+        self._device = device = call(cu.cuDeviceGet, number)
+        self.model = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace")
+        major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.name, self.architecture = f"GPU {number} ({self.model})", 10 * major + minor
+        self.dlpack_device = dlpack.CUDA, number
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
         self._streams: dict[int, Any] = {}
         self._spare_events: deque[Any] = deque()
+        self._spare_marks: deque[Any] = deque()
         self._dropped_graphs: deque[Any] = deque()
         self._dropped_modules: deque[Any] = deque()
         self._plan: Callable[..., Any] = functools.lru_cache(_PLANS_KEPT)(lambda descriptor: descriptor.prepare(number))
 
+    def _attribute(self, name: str) -> int:
+        return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._device))
+
+    def peak_rates(self) -> tuple[float, float]:
+        """Its clocks are in kilohertz. A multiply-add counts as two, and memory moves data twice in a cycle."""
+        lanes = self._attribute("MULTIPROCESSOR_COUNT") * (64 if self.architecture <= 80 else 128)
+        bus_bytes = self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+        return 2e3 * self._attribute("CLOCK_RATE") * lanes, 2e3 * self._attribute("MEMORY_CLOCK_RATE") * bus_bytes
+
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def _in_context(self) -> Iterator[None]:
         call(cu.cuCtxPushCurrent, self._context)
         try:
-            while self._dropped_graphs:  # one that is still running is freed when it ends
-                call(cu.cuGraphExecDestroy, self._dropped_graphs.pop())
             yield
         finally:
             call(cu.cuCtxPopCurrent)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        with self._in_context():
+            while self._dropped_graphs:  # one that is still running is freed when it ends
+                call(cu.cuGraphExecDestroy, self._dropped_graphs.pop())
+            yield
 
     def memory(self) -> tuple[int, int]:
         free, total = call(cu.cuMemGetInfo)
@@ -122,9 +136,11 @@ class CudaDriver:
         elif destination.size:
             call(cu.cuMemsetD8Async, destination.address, 0, destination.size, self._streams[stream])
 
-    def load(self, kernels: Sequence[Any], target: Target) -> list[Handle]:
-        pairs = zip(kernels, compile_kernels(kernels, target), strict=True)
-        binaries = [Binary(ptx.text.encode(), ptx.entry, kernel.grid, kernel.block) for kernel, ptx in pairs]
+    def build(self, kernels: Sequence[Any], target: Target) -> list[Binary]:
+        pairs = zip(kernels, ptx.compile_kernels(kernels, target), strict=True)
+        return [Binary(code.text.encode(), code.entry, kernel.grid, kernel.block) for kernel, code in pairs]
+
+    def load(self, binaries: Sequence[Binary]) -> list[Handle]:
         functions = {binary: self._load(binary) for binary in dict.fromkeys(binaries)}
         return [functions[binary] for binary in binaries]
 
@@ -174,7 +190,7 @@ class CudaDriver:
         def enqueue(stream: int, inputs: Sequence[Region], outputs: Sequence[Region], workspace: Region) -> None:
             plan.enqueue(stream, [x.address for x in inputs], [y.address for y in outputs], workspace.address)
 
-        return Prepared(enqueue, plan.workspace_bytes)
+        return Prepared(enqueue, plan.workspace_bytes, plan.trial_bytes)
 
     def bindings(self, library: str) -> Any:
         module, shared_object, packages = _BINDINGS[library]
@@ -201,14 +217,27 @@ class CudaDriver:
         return unless(cu.CUresult.CUDA_ERROR_NOT_READY, cu.cuStreamQuery, self._streams[stream]) is not None
 
     def record(self, stream: int) -> Handle:
+        return self._record(stream, self._spare_events, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def mark_time(self, stream: int) -> Handle:
+        return self._record(stream, self._spare_marks, cu.CUevent_flags.CU_EVENT_DEFAULT)
+
+    def _record(self, stream: int, spare: deque[Any], flags: Any) -> Handle:
         """A wait is for what the event held at that moment, so a dropped one can be recorded again."""
-        spare = self._spare_events
-        event = spare.pop() if spare else call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        event = spare.pop() if spare else call(cu.cuEventCreate, flags)
         call(cu.cuEventRecord, event, self._streams[stream])
         return _Owned(event, spare)
 
     def wait(self, stream: int, event: Handle) -> None:
         call(cu.cuStreamWaitEvent, self._streams[stream], event.handle, 0)
+
+    def wait_on_host(self, event: Handle) -> None:
+        with self._in_context():
+            call(cu.cuEventSynchronize, event.handle)
+
+    def seconds_between(self, earlier: Handle, later: Handle) -> float:
+        call(cu.cuEventSynchronize, later.handle)
+        return float(call(cu.cuEventElapsedTime, earlier.handle, later.handle)) / 1e3
 
     def _recorded(self, stream: int, enqueue: Callable[[], None], is_body: bool) -> Any:
         """Ends the capture that the stream has begun, whatever happens. A node's body belongs to the node."""

@@ -9,6 +9,8 @@ import numpy as np
 
 from thunkwright.backends.gpu.runtime.driver import Driver
 from thunkwright.backends.gpu.runtime.pool import Block, Pool
+from thunkwright.backends.gpu.vendor.base import Descriptor
+from thunkwright.errors import LimitError
 from thunkwright.runtime.arguments import Array
 
 MAIN = (0, 0)  # the name of the stream that calls begin and end on
@@ -73,6 +75,16 @@ class Gpu:
         """Wait for all streams, since after a failure some may not have joined the main one."""
         for stream in self._streams.values():
             self.driver.synchronize(stream)
+
+    def try_out(self, descriptor: Descriptor) -> None:
+        """Raise what the library would. One that plans nothing ahead is called once, on memory that holds anything."""
+        enqueue, workspace_bytes, trial_bytes = self.driver.prepare(descriptor)
+        if not trial_bytes:
+            return
+        with contextlib.suppress(LimitError):  # there may be room by the time that the program runs
+            blocks = [self.pool.allocate(size) for size in (*trial_bytes, workspace_bytes)]
+            *inputs, output, workspace = (block.region for block in blocks)
+            enqueue(self.main, inputs, [output], workspace)
 
     def upload(self, array: Array) -> Block:
         block = self.pool.allocate(array.nbytes)

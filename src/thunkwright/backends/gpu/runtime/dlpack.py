@@ -15,6 +15,7 @@ from thunkwright.runtime.arguments import Array
 from thunkwright.support import capsules
 
 HOST = (1, 0)
+CUDA = 2  # the kind of device
 _VERSIONED, _VERSIONED_HEADER = b"dltensor_versioned", 32
 _KINDS = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "pred": 6}
 _F8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")

@@ -49,10 +49,12 @@ class Prepared(NamedTuple):
 
     enqueue: Callable[[int, Sequence[Region], Sequence[Region], Region], None]
     workspace_bytes: int = 0
+    trial_bytes: tuple[int, ...] = ()  # as a library's own `Prepared` has them
 
 
 class Driver(Protocol):
     name: str
+    model: str  # the same for cards of one kind
     architecture: int  # 90 for sm_90
     dlpack_device: tuple[int, int]
     is_simulated: bool
@@ -62,6 +64,9 @@ class Driver(Protocol):
 
     def memory(self) -> tuple[int, int]:
         """The bytes that are free, and that there are."""
+
+    def peak_rates(self) -> tuple[float, float]:
+        """The f32 operations, without tensor cores, and the bytes of memory that it is rated for in a second."""
 
     def allocate(self, size: int) -> int | None:
         """An address that is a multiple of 256, or None if there is no room."""
@@ -82,8 +87,11 @@ class Driver(Protocol):
     def fill(self, destination: Region, word: int, stream: int) -> None:
         """With a 32-bit word. Zero may fill any number of bytes."""
 
-    def load(self, kernels: Sequence[Any], target: Target) -> list[Handle]:
-        """A function for each of our own kernels."""
+    def build(self, kernels: Sequence[Any], target: Target) -> Any:
+        """The code of our own kernels, which can be pickled. It needs no current device."""
+
+    def load(self, code: Any) -> list[Handle]:
+        """A function for each of the kernels that were built."""
 
     def load_binary(self, binary: Binary, parameters: int) -> Handle:
         """A function for a user's kernel, which is refused unless it has that many parameters."""
@@ -107,6 +115,15 @@ class Driver(Protocol):
         """An event for all that the stream has been given."""
 
     def wait(self, stream: int, event: Handle) -> None: ...
+    def wait_on_host(self, event: Handle) -> None:
+        """Any thread may call it at any time, with no current device."""
+
+    def mark_time(self, stream: int) -> Handle:
+        """An event that notes when the stream gets to it."""
+
+    def seconds_between(self, earlier: Handle, later: Handle) -> float:
+        """Of two marks. It waits for the later one."""
+
     def capture(self, stream: int, enqueue: Callable[[], None]) -> Handle:
         """A graph of what `enqueue` puts on the stream, and on those that it forks and joins. None of it runs yet."""
 

@@ -4,15 +4,18 @@ import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from thunkwright.backends.gpu.graphs import MOST_TURNS
 from thunkwright.backends.gpu.operations.base import DeviceOperation
 from thunkwright.backends.gpu.runtime.device import Gpu
-from thunkwright.backends.gpu.runtime.driver import Handle, Prepared, Region, Test
+from thunkwright.backends.gpu.runtime.driver import Driver, Handle, Prepared, Region, Test
 from thunkwright.backends.gpu.runtime.pool import Block
-from thunkwright.backends.gpu.vendor.base import LibraryError
+from thunkwright.backends.gpu.runtime.stopwatch import Report, Stopwatch
+from thunkwright.backends.gpu.vendor.base import LibraryError, LibraryWarning
+from thunkwright.codegen.kernel import Kernel
 from thunkwright.errors import DeviceError, Error, PassError
 from thunkwright.ir.dtypes import PRED
 from thunkwright.runtime.arguments import Array, dims_of
@@ -24,14 +27,26 @@ from thunkwright.thunks.tree import Slice, Thunk
 _GRAPHS_KEPT = 8  # for each command buffer
 
 
+class Built(NamedTuple):
+    """A program with the code of its kernels, which any GPU of its kind can load."""
+
+    program: tree.Program
+    kernels: list[Kernel]
+    code: Any
+
+    @staticmethod
+    def of(program: tree.Program, target: Target, driver: Driver) -> "Built":
+        kernels = list(dict.fromkeys(x.kernel for x in program.root.walk() if isinstance(x, tree.Launch)))
+        return Built(program, kernels, driver.build(kernels, target) if kernels else None)
+
+
 class Loaded:
     """A program's code, constants and graphs on one GPU."""
 
-    def __init__(self, program: tree.Program, target: Target, gpu: Gpu) -> None:
-        self.gpu = gpu
+    def __init__(self, built: Built, gpu: Gpu) -> None:
+        self.gpu, (program, kernels, code) = gpu, built
         thunks = list(program.root.walk())
-        kernels = list(dict.fromkeys(x.kernel for x in thunks if isinstance(x, tree.Launch)))
-        self.functions = dict(zip(kernels, gpu.driver.load(kernels, target) if kernels else [], strict=True))
+        self.functions = dict(zip(kernels, gpu.driver.load(code) if kernels else [], strict=True))
         operations = dict.fromkeys(x.operation for x in thunks if isinstance(x, tree.StreamCall))
         self.prepared: dict[tree.Operation, Prepared] = {
             x: x.prepare(gpu) for x in operations if isinstance(x, DeviceOperation)
@@ -63,9 +78,8 @@ class _Graphs:
             try:
                 graph = record() if is_worth_it and not self._was_refused else None
             except (DeviceError, LibraryError) as error:  # none of it has run, so the plain thunks still can
-                warnings.warn(
-                    f"some thunks run one by one, since no graph could hold them: {error.message}", stacklevel=1
-                )
+                message = f"some thunks run one by one, since no graph could hold them: {error.message}"
+                warnings.warn(message, LibraryWarning, stacklevel=1)
                 self._was_refused = True
             self._recent[addresses] = graph
         self._recent.move_to_end(addresses)
@@ -208,3 +222,23 @@ class GpuRun:
                 driver.set_condition(taken[-1][0], Test(selector, low, high), stream)
         for condition, branch in taken:
             driver.conditional(condition, False, stream, inner, functools.partial(self.step, branch, depth + 1))
+
+
+class TimedRun(GpuRun):
+    """It uses no graphs, so that each thunk can be timed."""
+
+    def run(self, root: Thunk, report: Report) -> None:
+        self._stopwatch = Stopwatch(self._driver, self._gpu.main, report)
+        self.step(root)
+        self._settle(self._gpu.main)
+        self._stopwatch.stop()
+
+    def step(self, thunk: Thunk, depth: int = 0, lane: int = 0) -> None:
+        if isinstance(thunk, tree.Launch | tree.Copy | tree.StreamCall | tree.HostCall):
+            with self._stopwatch.timing(thunk, lane, self._gpu.stream((depth, lane))):
+                super().step(thunk, depth, lane)
+        else:
+            super().step(thunk, depth, lane)
+
+    def _graph(self, buffer: tree.CommandBuffer) -> None:
+        return None

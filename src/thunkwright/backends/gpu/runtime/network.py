@@ -35,10 +35,10 @@ class Team(NamedTuple):
 
 
 def own_gpu(backend: str, device: Any = None) -> Gpu | None:
-    """That of the device that this thread runs as, if it is one of several. MPI's ranks take GPUs in turn."""
+    """That of the device that this thread runs as, if it is one of several. A machine's ranks take GPUs in turn."""
     device = device or current.get(None)
     if isinstance(device, mpi.Rank):
-        return find_gpu(backend, device.number % count_gpus(backend))
+        return find_gpu(backend, mpi.place_on_this_machine(device) % count_gpus(backend))
     return find_gpu(backend, device.number) if device and device.grid.devices > 1 else None
 
 

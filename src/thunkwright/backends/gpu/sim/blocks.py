@@ -11,7 +11,7 @@ import mmap
 import re
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,14 +72,25 @@ class _Machine:
 _machine = functools.cache(_Machine)
 
 
-@dataclass(frozen=True)
-class Simulated:
+class _Entry(NamedTuple):
     kernel: DeviceKernel
-    library: Library
-    entry: int
+    symbol: str
     parameters: int
     shared_bytes: int
     written: frozenset[int]
+
+
+class Image(NamedTuple):
+    """Kernels, compiled for the host."""
+
+    code: bytes
+    entries: list[_Entry]
+
+
+class Simulated:
+    def __init__(self, entry: _Entry, library: Library) -> None:
+        self.kernel, symbol, self.parameters, self.shared_bytes, self.written = entry
+        self.library, self.entry = library, library[symbol]
 
     def launch(self, arguments: Sequence[tuple[int, int]]) -> None:
         """Each argument is a host address and a size."""
@@ -125,9 +136,7 @@ class Simulated:
         return KernelFault(f"kernel {self.kernel.name} {problem}")
 
 
-def load(kernels: Sequence[DeviceKernel], target: Target) -> list[Simulated]:
-    if not kernels:
-        return []
+def build(kernels: Sequence[DeviceKernel], target: Target) -> Image:
     with _lock:
         machine = _machine()
     frames = [kernel.define(f"kernel{number}", target) for number, kernel in enumerate(kernels)]
@@ -138,18 +147,26 @@ def load(kernels: Sequence[DeviceKernel], target: Target) -> list[Simulated]:
     entries = map(_entry, distinct.values())
     text = "\n".join([*machine.declarations, *kept, _for_host(code), *entries, "attributes #0 = { nounwind }"])
     image = jit.compile_object(f'target triple = "{machine.host.triple}"\n{text}\n', machine.host)
-    library = Library(Code([image], {}), [f"enter_{fn.name}" for fn in distinct.values()], machine.exports)
-    return [
-        Simulated(
-            kernel,
-            library,
-            library[f"enter_{distinct[body].name}"],
-            len(frame.fn.parameters),
-            frame.shared_bytes,
-            frozenset(map(int, _WRITTEN.findall(body))),
-        )
-        for kernel, frame, body in zip(kernels, frames, bodies, strict=True)
-    ]
+    return Image(
+        image,
+        [
+            _Entry(
+                kernel,
+                f"enter_{distinct[body].name}",
+                len(frame.fn.parameters),
+                frame.shared_bytes,
+                frozenset(map(int, _WRITTEN.findall(body))),
+            )
+            for kernel, frame, body in zip(kernels, frames, bodies, strict=True)
+        ],
+    )
+
+
+def load(image: Image) -> list[Simulated]:
+    with _lock:
+        machine = _machine()
+    library = Library(Code([image.code], {}), dict.fromkeys(x.symbol for x in image.entries), machine.exports)
+    return [Simulated(entry, library) for entry in image.entries]
 
 
 def _for_host(code: str) -> str:

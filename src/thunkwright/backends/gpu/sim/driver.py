@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from thunkwright.target import Target
 _MOST_DEVICES = 1024
 _DLPACK_OTHER = 12  # kDLExtDev, so that nothing takes it for a GPU
 _WORKSPACE_BYTES = 256  # so that two streams that share a workspace are caught
+_H100_RATES = 67e12, 3.35e12
 Action = Callable[[], object]
 
 
@@ -55,6 +57,7 @@ class _Condition:
 
 
 class SimulatedDriver:
+    model = "simulated GPU"
     architecture = 90
     is_simulated = True
 
@@ -91,6 +94,9 @@ class SimulatedDriver:
     def memory(self) -> tuple[int, int]:
         return self.storage.total - self.storage.used, self.storage.total
 
+    def peak_rates(self) -> tuple[float, float]:
+        return _H100_RATES
+
     def allocate(self, size: int) -> int | None:
         return self.storage.allocate(size)
 
@@ -125,9 +131,11 @@ class SimulatedDriver:
         region = destination._replace(is_written=True)
         self.submit(stream, "a fill", [region], lambda x: (x.view(np.uint32) if word else x).fill(word))
 
-    def load(self, kernels: Sequence[Any], target: Target) -> list[Handle]:
-        loaded = blocks.load(kernels, target)
-        return [(kernel.name, simulated.launch) for kernel, simulated in zip(kernels, loaded, strict=True)]
+    def build(self, kernels: Sequence[Any], target: Target) -> blocks.Image:
+        return blocks.build(kernels, target)
+
+    def load(self, code: blocks.Image) -> list[Handle]:
+        return [(simulated.kernel.name, simulated.launch) for simulated in blocks.load(code)]
 
     def load_binary(self, binary: Binary, parameters: int) -> Handle:
         return binary.entry, functools.partial(self.run_binary, binary)
@@ -190,6 +198,16 @@ class SimulatedDriver:
         if self._capturing.get(stream) is not event.graph:
             raise SimulatedFault(f"stream {stream} waits for an event across the edge of a capture")
         self._do(stream, lambda: self._order.wait(stream, event.when_run))
+
+    def wait_on_host(self, event: Handle) -> None:
+        """The work is done by now. No order is learnt from that, so the checks only become stricter."""
+
+    def mark_time(self, stream: int) -> Handle:
+        self.outside_capture(stream, "a reading of the clock")
+        return time.perf_counter()
+
+    def seconds_between(self, earlier: Handle, later: Handle) -> float:
+        return float(later - earlier)
 
     def capture(self, stream: int, enqueue: Callable[[], None]) -> Handle:
         return self._recorded(stream, enqueue)
