@@ -2,17 +2,20 @@
 
 import collections
 import json
+import re
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from support import devices
-from support.debugging import LEVELS, at, dense, draining, entry, loop, looping
+from support.debugging import LEVELS, at, dense, draining, entry, halving, loop, looping
 
 import thunkwright as tw
 from thunkwright.analysis import instr_cost
 from thunkwright.cli import main
 from thunkwright.compiler.profiling import profile_calls
+from thunkwright.debugging.profile import Work
+from thunkwright.debugging.trees import branches, pruned
 from thunkwright.text.sources import SourceLine
 from thunkwright.tools.profile import profile
 
@@ -32,6 +35,44 @@ def test_work_is_counted_by_line_and_by_op():
 def test_a_loop_that_is_one_kernel_is_divided_among_its_lines():
     found = profile(draining(), LEVELS, seconds=0, threads=1)
     assert found.by_line[SourceLine("model.py", 3)].flops == pytest.approx(300)
+
+
+def test_a_loop_whose_turns_depend_on_data_has_no_rate():
+    found = profile(halving(), np.ones(8, "f"), seconds=0, threads=1)
+    assert not found.by_line[SourceLine("model.py", 2)].is_counted
+    assert re.search(r"\? +\? +model.py:2", str(found)) and "is not counted" in str(found)
+    assert "?" not in str(profile(draining(), LEVELS, seconds=0, threads=1))
+
+
+def test_a_rate_is_over_the_time_whose_work_is_known():
+    work = Work.total([Work(3, flops=30), Work(1, uncounted_seconds=1)])
+    assert work.is_counted and work.per_second(work.flops) == 10
+
+
+def test_a_kernels_row_has_its_shape():
+    kernels = str(profile(dense(), *ONES, seconds=0, threads=1)).partition("kernel\n")[2]
+    assert re.search(r"f32\[64,70\]  (dot|log)", kernels)
+
+
+def test_a_tree_adds_up_its_branches_and_joins_its_chains():
+    times = {("f", "g", "h", "exp"): 5, ("f", "k", "dot"): 4, ("f", "k"): 3, (): 2}
+    rows = branches({path: Work(seconds) for path, seconds in times.items()})
+    assert [(x.depth, x.names, x.work.seconds, x.rank) for x in rows] == [
+        (0, ("f",), 12, 0),
+        (1, ("k",), 7, 1),
+        (2, ("dot",), 4, 1),
+        (1, ("g", "h", "exp"), 5, 0),
+    ]
+
+
+def test_a_pruned_tree_skips_the_rows_that_say_little():
+    times = {("f", "g", "dot"): 60, ("f", "g", "exp"): 39, ("f", "add"): 1}
+    rows = pruned(branches({path: Work(seconds) for path, seconds in times.items()}), 2)
+    assert [(x.depth, x.names, x.work.seconds) for x in rows] == [
+        (0, ("f", "g"), 99),
+        (1, ("dot",), 60),
+        (1, ("exp",), 39),
+    ]
 
 
 def test_every_run_is_counted_though_few_are_timed():

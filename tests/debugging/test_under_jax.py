@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -33,6 +34,26 @@ def test_ops_from_a_library_count_for_the_line_that_called_it():
     found = profile(jax.jit(model), np.ones((8, 16), "f"), np.ones((16, 4), "f"), seconds=0, threads=1)
     lines = {share.op: share.source.code for thunk in found.thunks for share in thunk.shares}
     assert (lines["dot"], lines["exponential"]) == ("h = x @ w", "return jax.nn.softmax(h)")
+
+
+def test_time_is_found_by_call_stack_and_by_named_scope():
+    @jax.jit
+    def inner(x):
+        return jax.scipy.special.digamma(x)
+
+    def step(x, _):
+        return jax.numpy.sin(x), None
+
+    def outer(x):
+        with jax.named_scope("prior"):
+            return inner(x), jax.lax.scan(step, x, length=9)[0]
+
+    found = profile(outer, np.full(64, 2, "f"), seconds=0, threads=1)
+    stacks = {tuple(name.rpartition(".")[2] for name in path) for path in found.by_stack}
+    assert ("outer", "step", "sin") in stacks and ("inner", "digamma") in {path[-2:] for path in stacks}
+    scopes = {"/".join(path) for path in found.by_scope}
+    assert {"jit(outer)/prior/jit(inner)/digamma", "jit(outer)/prior/while/sin"} <= scopes
+    assert re.search(r"(?s)call stack\n.*digamma.*named scope\n.*digamma.*kernel\n.*f32\[64\]  digamma", str(found))
 
 
 def test_a_nan_in_a_gradient_names_the_forward_line():

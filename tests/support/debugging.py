@@ -54,6 +54,31 @@ def draining(width=3, turns=100):
     )
 
 
+def halving():
+    """A loop that halves 8 numbers until the first is tiny, so that only the data says how many turns it takes."""
+    computations = f"""body {{
+      v = f32[8] parameter(0)  half = f32[] constant(0.5)  halves = f32[8] broadcast(half), dimensions={{}}
+      ROOT less = f32[8] multiply(v, halves), {at(2)}
+    }}
+    test {{
+      u = f32[8] parameter(0)  first = f32[1] slice(u), slice={{[0:1]}}  lead = f32[] reshape(first)
+      tiny = f32[] constant(1e-30)  ROOT more = pred[] compare(lead, tiny), direction=GT
+    }}
+    """
+    lines = "x = f32[8] parameter(0)", f"ROOT w = f32[8] while(x), condition=test, body=body, {at(1)}"
+    return entry(*lines, before=computations)
+
+
+def tall_product():
+    """The sum of a product, which on two threads takes one kernel for the parts and one to join them."""
+    return entry(
+        "x = f32[4096,64] parameter(0)\nw = f32[64,64] parameter(1)\nzero = f32[] constant(0)",
+        "d = f32[4096,64] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}\nt = f32[4096,64] tanh(d)",
+        "ROOT y = f32[] reduce(t, zero), dimensions={0,1}, to_apply=add",
+        before="add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }\n",
+    )
+
+
 def dense(rows=64, depth=48, columns=70, dtype="f32"):
     """A product, with a packed operand whose last panel is padded, and a logarithm."""
     return entry(

@@ -52,6 +52,35 @@ def edges(data):
     return {(nodes[edge["from"]]["name"], x["name"]): edge for x in readers for edge in x.get("inputs", [])}
 
 
+def ancestors(nodes, number):
+    found, pending = set(), [number]
+    while pending:
+        fresh = {edge["from"] for edge in nodes[pending.pop()].get("inputs", [])} - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def check_reason(data, reader, edge):
+    """What is said of an edge must be true of the graph round it."""
+    nodes, (apart, *stored) = data["nodes"], edge["why"]
+    ends = nodes[edge["from"]], nodes[reader]
+    stages = [kind for node in ends for kind in node.get("stages", [])]
+    between = {nodes[n]["name"] for n in ancestors(nodes, reader) if edge["from"] in ancestors(nodes, n)}
+    assert reasons.PATH_BETWEEN not in apart and "input" not in (node["kind"] for node in ends)
+    if named := re.fullmatch(r"(\S+) has to run between them\.", apart):
+        assert named[1] in between
+    elif named := re.match(r"(\S+) is run by the (\S+) kernel", apart):
+        assert any(x["name"] == named[1] and f" {named[2]}(" in x["text"] and "plan" not in x for x in ends)
+        assert named[2] not in ("constant", "parameter", "add-dependency", "copy")
+    elif reasons.PATH_CLOSED in apart or reasons.ORDERED_BETWEEN in apart:
+        assert not between
+    elif reasons.UPDATE_IN_PLACE in apart:
+        assert {"update", "scatter"} & set(stages)
+    for kind, reason in reasons.OWN_LOOPS.items():
+        assert reason not in "".join(stored) or kind in ends[0]["stages"]
+
+
 def check(data):
     for each, lines in texts(data):
         assert sum(line.startswith("  ") for line in lines) == each["instructions"]
@@ -72,6 +101,8 @@ def check(data):
         for number in scope["nodes"]:
             for edge in nodes[number].get("inputs", []):
                 assert edge["from"] < number and edge["from"] in scope["nodes"]
+                if "why" in edge:
+                    check_reason(data, number, edge)
                 if "plan" in nodes[number] and "plan" in nodes[edge["from"]]:
                     assert unrolled or reasons.JOINED_LATER not in edge["why"][0], nodes[number]["name"]
 

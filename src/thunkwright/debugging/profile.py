@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from thunkwright.debugging.callers import Path
 from thunkwright.ir import Instr, Module
 from thunkwright.text.sources import SourceLine
 from thunkwright.thunks.tree import Thunk
@@ -26,6 +27,7 @@ class Work(NamedTuple):
     flops: float = 0
     bytes: float = 0
     f32_flops: float = 0  # the flops, with those on wider types counted as often as they are wider
+    uncounted_seconds: float = 0  # spent within a kernel, in loops and branches that ran an unknown number of times
 
     @staticmethod
     def total(parts: Iterable["Work"]) -> "Work":
@@ -34,10 +36,19 @@ class Work(NamedTuple):
     def times(self, count: float) -> "Work":
         return Work(*(amount * count for amount in self))
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the flops and bytes of most of its time are known."""
+        return 2 * self.uncounted_seconds <= self.seconds
+
+    def per_second(self, amount: float) -> float:
+        """An amount of its work, over the time whose work is known."""
+        seconds = self.seconds - self.uncounted_seconds
+        return amount / seconds if seconds > 0 else 0
+
     def of_ceilings(self, ceilings: Ceilings) -> tuple[float, float]:
         """The fractions of the machine's arithmetic and memory speed that it reached."""
-        seconds = self.seconds or float("inf")
-        return self.f32_flops / seconds / ceilings.flops, self.bytes / seconds / ceilings.bytes
+        return self.per_second(self.f32_flops) / ceilings.flops, self.per_second(self.bytes) / ceilings.bytes
 
 
 class Share(NamedTuple):
@@ -47,6 +58,9 @@ class Share(NamedTuple):
     instr: Instr | None
     source: SourceLine | None  # in the Python program, or else in the text that was compiled
     work: Work
+    step: Instr | None = None  # its fusion, or itself if it is in none. A loop that is one kernel has several
+    stack: Path = ()
+    scope: Path = ()
 
 
 def grouped(shares: Iterable[Share], key: Callable[[Share], Key]) -> dict[Key, Work]:
@@ -104,8 +118,18 @@ class Profile:
         """The slowest first."""
         return grouped(self._shares, lambda share: share.op)
 
+    @property
+    def by_stack(self) -> dict[Path, Work]:
+        """By the Python functions that made an op, the outermost first, and its primitive. The slowest first."""
+        return grouped(self._shares, lambda share: share.stack)
+
+    @property
+    def by_scope(self) -> dict[Path, Work]:
+        """By the parts of an op's name: jitted functions, named scopes and its primitive. The slowest first."""
+        return grouped(self._shares, lambda share: share.scope)
+
     def table(self, rows: int = 12) -> str:
-        """By line, by op and by kernel, with at most `rows` rows for each."""
+        """By line, call stack, named scope, op and kernel, with the `rows` slowest of each."""
         from thunkwright.debugging.tables import profile_table  # it imports this module
 
         return profile_table(self, rows)

@@ -1,19 +1,25 @@
 """Profiles as text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from thunkwright.debugging.callers import Path, primitive
 from thunkwright.debugging.profile import Ceilings, Profile, Share, ThunkTime, Work, grouped
-from thunkwright.debugging.wording import printable
+from thunkwright.debugging.trees import branches, pruned
+from thunkwright.debugging.wording import printable, shape_text
 from thunkwright.text.sources import SourceLine
-from thunkwright.thunks.tree import Launch
+from thunkwright.thunks.tree import Copy, Launch
 
 _WIDEST_CODE = 60
 _OPS_NAMED = 3
+_CALLERS_NAMED = 4  # on one row of a tree
 _ROWS_IN_A_SUMMARY = 8
 _ROWS_IN_A_FILE = 40
 _LEAST_SHOWN = 0.005  # of the time of a process, for a program to get tables of its own
 _NOTE = "The time of a kernel is measured. Its division among the ops and lines in it is an estimate."
+_UNCOUNTED_NOTE = "?: a loop or a branch within a kernel ran as often as the data asked, and that is not counted."
+
+Row = tuple[str, Work]
 
 
 def duration(seconds: float) -> str:
@@ -29,12 +35,13 @@ def profile_table(profile: Profile, rows: int) -> str:
         f"{abs(between) / (profile.seconds or 1):.0%} of that is between kernels.\n{_machine(profile.ceilings)}"
     )
     sections = {
-        "line": _line_rows(shares),
-        "op": profile.by_op.items(),
-        "kernel": _kernel_rows(profile.thunks),
+        "line": _slowest(_line_rows(shares), rows),
+        "call stack": _tree_rows(profile.by_stack, rows),
+        "named scope": _tree_rows(profile.by_scope, rows),
+        "op": _slowest(list(profile.by_op.items()), rows),
+        "kernel": _slowest(_kernel_rows(profile.thunks), rows),
     }
-    tables = [_table(title, list(items), profile.seconds, profile.ceilings, rows) for title, items in sections.items()]
-    return "\n\n".join([head, *tables, _NOTE])
+    return "\n\n".join([head, *_tables(sections, profile.seconds, profile.ceilings), _NOTE])
 
 
 def process_summary(profiles: Sequence[Profile], rows: int = _ROWS_IN_A_SUMMARY) -> str:
@@ -56,8 +63,12 @@ def process_summary(profiles: Sequence[Profile], rows: int = _ROWS_IN_A_SUMMARY)
     between = 1 - sum(share.work.seconds for share in shares) / (total or 1)
     head = f"thunkwright: {duration(total)} in compiled code, {abs(between):.0%} of it between kernels.\n"
     head += _machine(ceilings)
-    sections = {"line": _line_rows(shares), "program": programs}
-    return "\n\n".join([head, *(_table(title, items, total, ceilings, rows) for title, items in sections.items())])
+    sections = {
+        "line": _slowest(_line_rows(shares), rows),
+        "call stack": _tree_rows(grouped(shares, lambda share: share.stack), rows),
+        "program": _slowest(programs, rows),
+    }
+    return "\n\n".join([head, *_tables(sections, total, ceilings)])
 
 
 def process_tables(profiles: Sequence[Profile]) -> str:
@@ -72,7 +83,7 @@ def _machine(ceilings: Ceilings) -> str:
     )
 
 
-def _line_rows(shares: Sequence[Share]) -> list[tuple[str, Work]]:
+def _line_rows(shares: Sequence[Share]) -> list[Row]:
     on_line: dict[SourceLine | None, list[Share]] = {}
     for share in shares:
         on_line.setdefault(share.source, []).append(share)
@@ -83,11 +94,19 @@ def _line_rows(shares: Sequence[Share]) -> list[tuple[str, Work]]:
     ]
 
 
+def _tree_rows(by_path: Mapping[Path, Work], paths: int) -> list[Row]:
+    rows = []
+    for depth, names, work, _ in pruned(branches(by_path), paths):
+        shown = names if len(names) <= _CALLERS_NAMED + 1 else ("...", *names[-_CALLERS_NAMED:])
+        rows.append(("  " * depth + " > ".join(shown), work))
+    return rows
+
+
 def _all_calls(profile: Profile) -> Work:
     return Work.total(thunk.work for thunk in profile.thunks)._replace(seconds=profile.seconds).times(profile.calls)
 
 
-def _kernel_rows(thunks: Sequence[ThunkTime]) -> list[tuple[str, Work]]:
+def _kernel_rows(thunks: Sequence[ThunkTime]) -> list[Row]:
     """The launches of one instruction, such as a partial sum and its join, share a row."""
     groups: dict[object, list[ThunkTime]] = {}
     for time in thunks:
@@ -97,7 +116,10 @@ def _kernel_rows(thunks: Sequence[ThunkTime]) -> list[tuple[str, Work]]:
 
 def _kernel_label(time: ThunkTime) -> str:
     runs = "" if time.runs == 1 else f" x{time.runs:,.1f}".removesuffix(".0")
-    return f"{time.thunk.annotation}{runs}  {main_ops(time.shares)}  {_brief(time.shares[0].source)}".strip()
+    thunk = time.thunk
+    shape = thunk.source.shape if isinstance(thunk, Copy) else thunk.instr.shape if thunk.instr else None
+    words = [thunk.annotation + runs, shape and shape_text(shape), main_ops(time.shares), _brief(time.shares[0].source)]
+    return "  ".join(filter(None, words))
 
 
 def _brief(line: SourceLine | None) -> str:
@@ -106,25 +128,40 @@ def _brief(line: SourceLine | None) -> str:
 
 
 def main_ops(shares: Iterable[Share]) -> str:
-    names = list(grouped(shares, lambda share: share.op))
+    """As the front end names them, since one `digamma` is dozens of ours."""
+    names = list(
+        grouped(shares, lambda share: primitive(share.instr) if share.instr and share.op != "copy" else share.op)
+    )
     return ", ".join(names[:_OPS_NAMED] + ["..."] * (len(names) > _OPS_NAMED))
 
 
-def _table(title: str, items: Sequence[tuple[str, Work]], whole: float, ceilings: Ceilings, rows: int) -> str:
+def _slowest(items: Sequence[Row], rows: int) -> list[Row]:
     shown = sorted(items, key=lambda item: -item[1].seconds)
     if len(items) > rows + 1:
         shown[rows:] = [(f"{len(items) - rows:,} others", Work.total(work for _, work in shown[rows:]))]
+    return shown
+
+
+def _tables(sections: Mapping[str, Sequence[Row]], whole: float, ceilings: Ceilings) -> list[str]:
+    tables = [_table(title, rows, whole, ceilings) for title, rows in sections.items() if rows]
+    is_counted = all(work.is_counted for rows in sections.values() for _, work in rows)
+    return tables if is_counted else [*tables, _UNCOUNTED_NOTE]
+
+
+def _table(title: str, rows: Sequence[Row], whole: float, ceilings: Ceilings) -> str:
     lines = [f"{'share':>6}{'time':>10} {'GFLOP/s':>8}{'':8}{'GB/s':>8}{'':8}  {title}"]
-    for label, work in shown:
-        rates = map(_rate, (work.flops, work.bytes), [work.seconds] * 2, work.of_ceilings(ceilings))
+    for label, work in rows:
+        rates = map(_rate, [work] * 2, (work.flops, work.bytes), work.of_ceilings(ceilings))
         lines.append(
             f"{work.seconds / (whole or 1):6.1%}{duration(work.seconds):>10} {''.join(rates)}  {printable(label)}"
         )
     return "\n".join(lines)
 
 
-def _rate(amount: float, seconds: float, fraction: float) -> str:
-    return f"{_number(amount / seconds / 1e9):>8} {f'({fraction:.0%})':>7}" if amount and seconds else f"{'-':>8}{'':8}"
+def _rate(work: Work, amount: float, fraction: float) -> str:
+    if work.is_counted and (rate := work.per_second(amount)):
+        return f"{_number(rate / 1e9):>8} {f'({fraction:.0%})':>7}"
+    return f"{'-' if work.is_counted else '?':>8}{'':8}"
 
 
 def _number(value: float) -> str:

@@ -40,4 +40,6 @@ def trace_text(profiles: Sequence[Profile]) -> str:
 def _details(time: ThunkTime) -> dict[str, Any]:
     source = time.shares[0].source
     details = {"ops": main_ops(time.shares), "line": f"{source} {source.code}".strip() if source else ""}
+    if time.work.uncounted_seconds:
+        return details
     return details | {"flops": round(time.work.flops / time.runs), "bytes": round(time.work.bytes / time.runs)}

@@ -183,12 +183,18 @@ class _Grouping:
         for reader, group in enumerate(groups):
             for stage in group.stages:
                 for source in [*stage.reads, *stage.updated]:
-                    refusal = self._refusals.get((source, stage), reasons.UPDATE_IN_PLACE)
+                    refusal = self._refusal(source, stage)
                     while isinstance(source.op, ops.OptBarrier) or source in self._found.aliases:
                         refusal = reasons.FENCED if isinstance(source.op, ops.OptBarrier) else reasons.THROUGH_ALIAS
                         source = source.operands[0]
                     if writers.get(source, reader) != reader:
                         yield writers[source], reader, (source, self._found.stored_because[main_instr(source)], refusal)
+
+    def _refusal(self, source: Instr, reader: Stage) -> Refusal:
+        refusal = self._refusals.get((source, reader), reasons.UPDATE_IN_PLACE)
+        if refusal == reasons.PATH_BETWEEN:
+            return self._nodes[source].current.obstacle(self._node(reader)) or reasons.PATH_CLOSED
+        return refusal
 
 
 def _fit_together(stages: list[Stage]) -> bool:

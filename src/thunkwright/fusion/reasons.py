@@ -25,6 +25,8 @@ REPEATS_WORK = "would be computed more than once if each reader made it for itse
 
 # Why the stage that writes it and one that reads it are in different kernels.
 PATH_BETWEEN = "Another op has to run between them"
+PATH_CLOSED = "A third op stood between them when they were tried, and was only later fused into one of them"
+ORDERED_BETWEEN = "A barrier, or an update in place that has to wait for a read, stood between them"
 SEARCH_GAVE_UP = "Too many ops lie between them to prove that none has to run there"
 TOO_MANY_STAGES = "Together they would have more stages than a kernel may"
 TOO_LARGE = "Together they would have more ops or arrays than LLVM compiles quickly"

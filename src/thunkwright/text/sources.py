@@ -44,6 +44,11 @@ class SourceLine(NamedTuple):
         return f"{self._short_file}:{self.line}"
 
 
+class StackFrame(NamedTuple):
+    place: SourceLine
+    function: str = ""
+
+
 def is_installed(file: str) -> bool:
     """Whether a file belongs to a library, so that the line which called it says more."""
     return "/site-packages/" in file or "/dist-packages/" in file
@@ -52,6 +57,11 @@ def is_installed(file: str) -> bool:
 def op_name(instr: Instr) -> str:
     """What the front end calls the op, as in `jit(loss)/jit(softmax)/exp`, or ""."""
     return _text(_fields(instr.attributes.get("metadata", "")).get("op_name", ""))
+
+
+def is_whole_name(name: str) -> bool:
+    """Whether an `op_name` starts at a jitted function. In a function that is called, JAX starts each afresh."""
+    return name.startswith(("jit(", "pjit("))
 
 
 def inlined(attributes: Mapping[str, str], call: Mapping[str, str]) -> Mapping[str, str]:
@@ -71,10 +81,13 @@ def inherit_line(instrs: Iterable[Instr], caller: Instr) -> None:
 def _inlined_metadata(own: str, call: str) -> str:
     inner, outer = _fields(own), _fields(call)
     has_source = "stack_frame_id" in inner or not is_installed(inner.get("source_file", "/site-packages/"))
-    if has_source or own == call or not (source := {key: outer[key] for key in _SOURCE_FIELDS if key in outer}):
+    source = {} if has_source else {key: outer[key] for key in _SOURCE_FIELDS if key in outer}
+    name, around = (fields.get("op_name", "")[1:-1] for fields in (inner, outer))
+    repeats_call = is_whole_name(name) and name.partition("/")[0] == around.partition("/")[0]
+    whole = name if repeats_call else "/".join(filter(None, [around, name]))
+    if own in ("", call) or (whole == name and not source):
         return own or call
-    names = "/".join(fields["op_name"][1:-1] for fields in (outer, inner) if "op_name" in fields)
-    merged = ({"op_name": f'"{names}"'} if names else {}) | source
+    merged = {**({} if source else inner), **({"op_name": f'"{whole}"'} if whole else {}), **source}
     return "{" + " ".join(f"{key}={value}" for key, value in merged.items()) + "}"
 
 
@@ -93,6 +106,7 @@ class SourceLines:
         # Some versions of XLA print a parent's number plus one, which makes the first frame its own parent.
         self._parent_excess = _number(self._row("StackFrames", 1).get("parent_frame_id", ""))
         self._known: dict[str, SourceLine | None] = {}
+        self._stacks: dict[str, list[StackFrame]] = {}
         self._has_front_end = bool(module.preamble) or any("metadata" in x.attributes for x in module.entry.parameters)
         self._line_ends: dict[Source, list[int]] = {}
 
@@ -105,16 +119,25 @@ class SourceLines:
         fallback = None
         while within:
             if (metadata := within.attributes.get("metadata", "")) not in self._known:
-                stack = list(self._stack(_fields(metadata)))
+                stack = [frame.place for frame in self.stack(within)]
                 self._known[metadata] = min(stack, key=lambda line: is_installed(line.file), default=None)
             if (found := self._known[metadata]) and not is_installed(found.file):
                 return found
-            within, fallback = self._callers.get(within.parent), fallback or found
-            if within and isinstance(within.op, ops.Fusion):  # its line is only that of one of its ops
-                within = self._callers.get(within.parent)
+            within, fallback = self.control_flow_around(within), fallback or found
         location = instr.location
         is_unseen = location and location.source.name.startswith("<") and self._has_front_end
         return fallback or (self._line_in_text(location) if location and not is_unseen else None)
+
+    def control_flow_around(self, instr: Instr) -> Instr | None:
+        """The loop, branch or call that it is in. A fusion's metadata is only that of one of its ops."""
+        caller = self._callers.get(instr.parent)
+        return self._callers.get(caller.parent) if caller and isinstance(caller.op, ops.Fusion) else caller
+
+    def stack(self, instr: Instr) -> list[StackFrame]:
+        """As far as its own metadata tells, the innermost first."""
+        if (metadata := instr.attributes.get("metadata", "")) not in self._stacks:
+            self._stacks[metadata] = list(self._frames(_fields(metadata)))
+        return self._stacks[metadata]
 
     def _line_in_text(self, location: Location) -> SourceLine:
         if (ends := self._line_ends.get(source := location.source)) is None:
@@ -124,14 +147,18 @@ class SourceLines:
     def _row(self, title: str, number: int) -> Mapping[str, str]:
         return _fields(self._tables.get((title, number), ""))
 
-    def _stack(self, fields: Mapping[str, str]) -> Iterator[SourceLine]:
+    def _name(self, title: str, number: str) -> str:
+        return _text(self._tables.get((title, _number(number)), ""))
+
+    def _frames(self, fields: Mapping[str, str]) -> Iterator[StackFrame]:
         if file := _text(fields.get("source_file", "")):
-            yield SourceLine(file, _number(fields.get("source_line", "")))
+            yield StackFrame(SourceLine(file, _number(fields.get("source_line", ""))))
         number = _number(fields.get("stack_frame_id", ""))
         while frame := self._row("StackFrames", number):
             place = self._row("FileLocations", _number(frame.get("file_location_id", "")))
-            if file := _text(self._tables.get(("FileNames", _number(place.get("file_name_id", ""))), "")):
-                yield SourceLine(file, _number(place.get("line", "")))
+            if file := self._name("FileNames", place.get("file_name_id", "")):
+                function = self._name("FunctionNames", place.get("function_name_id", ""))
+                yield StackFrame(SourceLine(file, _number(place.get("line", ""))), function)
             parent = _number(frame.get("parent_frame_id", "")) - self._parent_excess
             number = parent if parent < number else 0
 

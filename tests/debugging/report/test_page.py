@@ -2,10 +2,13 @@
 
 import random
 import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from support.debugging import halving, tall_product
 from support.pages import HOSTILE, check, data_of, edges, explained, hostile_module, texts
 
 import thunkwright as tw
@@ -79,6 +82,14 @@ def sorting():
     return explained(SORTED, lambda executable: executable(ones(64, 64)))
 
 
+@pytest.fixture(scope="module")
+def transformer():
+    """Its text, and its page."""
+    example = runpy.run_path(Path(__file__).parents[3] / "examples/transformer.py")
+    text = str(example["Transformer"]().module)
+    return text, explained(text, threads=2)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
 @pytest.mark.parametrize("seed", [3, 5, 51, 59, 85, 104])
 def test_the_pages_of_random_programs_are_consistent(seed, backend):
@@ -129,7 +140,59 @@ def test_edges_say_why_their_ends_were_not_fused(sorting):
     assert "why" not in found["x", "grown"]
     assert "ranked is run by the sort kernel" in found["grown", "ranked"]["why"][0]
     [apart, stored] = found["grown", "both"]["why"]
-    assert reasons.PATH_BETWEEN in apart and reasons.NEEDED_IN_MEMORY in stored
+    assert apart == "ranked has to run between them." and reasons.NEEDED_IN_MEMORY in stored
+
+
+def test_the_reasons_in_a_transformer_are_true_of_its_graph(transformer):
+    _, data = transformer
+    check(data)
+    assert any("has to run between them" in edge["why"][0] for edge in edges(data).values() if "why" in edge)
+
+
+def test_a_constant_is_run_by_no_kernel():
+    data = explained("ENTRY main { x = f32[3] parameter(0)  c = f32[3] constant({1,2,4})  ROOT y = f32[3] add(x, c) }")
+    assert "why" not in edges(data)["c", "y"]
+    assert [node["kind"] for node in data["nodes"] if node["label"] == "constant"] == ["input"]
+
+
+def test_every_name_of_the_input_has_a_history(transformer):
+    text, data = transformer
+    written = {instr.name for instr in tw.parse(text).instructions()}
+    assert len(written) > 250 and written == {name for name, _ in data["passes"][0]["changes"]}
+    later = {name for each in data["passes"][1:] for name, _ in each["changes"]}
+    assert written - {node["name"] for node in data["nodes"]} - later <= {"constant"}
+
+
+def test_a_pass_changes_only_the_instructions_that_it_rewrites(sorting):
+    changes = {each["name"]: dict(each["changes"]) for each in sorting["passes"][1:] if each["changes"]}
+    assert changes["simplify"] == {"one": "removed", "ones": "removed", "same": "removed", "grown": "changed"}
+    assert changes["fuse"]["both"] == "changed" and "x" not in changes["fuse"]
+
+
+def test_a_loop_that_is_one_kernel_has_times_within_it_and_no_false_rates():
+    data = explained(halving(), lambda executable: executable(ones(8)), threads=1)
+    profile, nodes = data["profile"], data["nodes"]
+    [loop] = [row for row in profile["thunks"] if row["name"] == "w"]
+    assert "flops" not in loop and loop["uncounted"] == pytest.approx(loop["seconds"])
+    assert sum(row["seconds"] for row in profile["estimates"]) == pytest.approx(loop["seconds"])
+    [body] = [scope for scope in data["scopes"] if scope.get("role") == "loop body"]
+    [line] = [row for row in profile["lines"] if data["sources"][row["source"]]["place"] == "model.py:2"]
+    assert line["node"] in body["nodes"] and line["node"] in [row["node"] for row in profile["estimates"]]
+    [kernel] = [kernel for kernel in data["kernels"] if loop["node"] in kernel["nodes"]]
+    assert f"// {nodes[line['node']]['name']}\n" in kernel["loops"]
+
+
+def test_the_phases_and_stages_of_a_fusion_are_told_apart():
+    data = explained(tall_product(), lambda executable: executable(ones(4096, 64), ones(64, 64)), threads=2)
+    first, second = (kernel for kernel in data["kernels"] if kernel["phase"])
+    assert (first["phase"], second["phase"]) == ([0, 2], [1, 2]) and first["nodes"] == second["nodes"]
+    assert "matmul" in first["loops"] and "matmul" not in second["loops"]
+    fusion = data["nodes"][first["nodes"][0]]
+    spans = {span[3] for span in data["profile"]["lanes"][0]["spans"]}
+    assert {f"{fusion['name']}, phase {n} of 2" for n in (1, 2)} <= spans
+    members = [data["nodes"][n] for n in data["scopes"][fusion["calls"][0]]["nodes"]]
+    stages = {x["label"]: fusion["stages"][x["stage"]] for x in members if "stage" in x}
+    assert (stages["dot"], stages["reduce"]) == ("matmul", "reduce")
 
 
 def test_a_fusion_has_its_ops_and_its_source_line(sorting):
@@ -190,7 +253,21 @@ def test_overlap_agrees_with_the_scheduler(tmp_path):
 def test_without_latency_hiding_a_collective_is_all_waiting():
     [entry] = explained(COMMUNICATING, latency_hiding=False)["overlap"]
     [row] = entry["collectives"]
-    assert entry["before"] is None and row["waited"] == row["flight"] > 0
+    assert entry["before"] is None and row["waited"] == row["flight"] > 0 == row["hidden"]
+
+
+def test_only_time_under_compute_is_hidden():
+    other = "other = f32[256,128] all-gather(y), dimensions={0}, replica_groups={}"
+    text = COMMUNICATING.replace("  half =", f"y = f32[128,128] parameter(1)\n{other}\n  half =")
+    text = text.replace("f32[128,128]) tuple(first, square)", "f32[128,128], f32[256,128]) tuple(first, square, other)")
+    [entry] = explained(text)["overlap"]
+    compute, *links = (lane["spans"] for lane in entry["after"]["lanes"])
+    flights = {node: (start, end) for spans in links for start, end, node, _ in spans}
+    for row in entry["collectives"]:
+        start, end = flights[row["node"]]
+        under = sum(max(min(end, b) - max(start, a), 0) for a, b, *_, kind in compute if kind != "idle")
+        assert row["hidden"] == pytest.approx(under) and under > 0
+    assert any(row["hidden"] < 0.9 * (row["flight"] - row["waited"]) for row in entry["collectives"])
 
 
 def test_the_inputs_text_stays_text():

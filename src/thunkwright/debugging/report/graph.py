@@ -1,22 +1,26 @@
 """The final module as the nodes that the page draws. What only names or picks a value becomes part of an edge."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from thunkwright.analysis.control_flow import control_flow_computations
+from thunkwright.debugging.report.boundaries import Boundaries
 from thunkwright.debugging.report.history import History
 from thunkwright.debugging.report.names import Names
-from thunkwright.debugging.wording import op_label
-from thunkwright.fusion import costs, reasons
+from thunkwright.debugging.wording import op_label, shape_text
+from thunkwright.fusion import costs
 from thunkwright.fusion.loops.plan import has_plan, plan_of
 from thunkwright.fusion.loops.stage import main_instr
-from thunkwright.ir import Computation, Instr, Module, Shape, ops
+from thunkwright.ir import Computation, Instr, Module, ops
+from thunkwright.scheduling.buffers.values import only_forwards
 from thunkwright.text.sources import SourceLine, SourceLines, op_name
-from thunkwright.thunks.tree import Copy, Thunk
+from thunkwright.thunks.tree import Copy, Launch, Program, Thunk
 
 _LONGEST_TEXT = 2000
 _CONTROL = ops.While, ops.Conditional
+_NO_WORK = ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Bitcast, ops.AfterAll, ops.OptBarrier
 _KINDS = {  # which decide the colour; a fusion has the first that any of its ops has
     "matmul": (ops.Dot, ops.Convolution),
     "reduce": (ops.Reduce, ops.ReduceWindow),
@@ -25,14 +29,14 @@ _KINDS = {  # which decide the colour; a fusion has the first that any of its op
              ops.Concatenate, ops.Iota),
     "communication": (ops.DeviceOp,),
     "control": _CONTROL,
-    "input": (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Bitcast, ops.AfterAll, ops.OptBarrier),
+    "input": _NO_WORK,
 }  # fmt: skip
 
 
 class Graph:
     """Other parts of the page refer to nodes and to source lines by the numbers that this gives."""
 
-    def __init__(self, module: Module, history: History, names: Names) -> None:
+    def __init__(self, module: Module, program: Program, history: History, names: Names) -> None:
         self.names, self._history, self._lines = names, history, SourceLines(module)
         self.roles = _roles(module)
         bodies = [x.op.calls for each in self.roles for x in each.callers if isinstance(x.op, ops.Fusion)]
@@ -40,6 +44,9 @@ class Graph:
         drawn = (x for each in self._scopes for x in each.instructions if not _is_folded(x, each not in self.roles))
         self._numbers = {instr: number for number, instr in enumerate(drawn)}
         self._sources: dict[SourceLine, int] = {}
+        self._boundaries = Boundaries(history, names, self._numbers.__contains__)
+        self._stages = dict(pair for each in self.roles for x in each.callers if has_plan(x) for pair in _stages(x))
+        self.phases = dict(_phases(program))  # of the instructions with several kernels: which one, and of how many
 
     def number(self, instr: Instr | None) -> int | None:
         """Of the node that shows it."""
@@ -52,6 +59,8 @@ class Graph:
 
     def title(self, thunk: Thunk) -> str:
         name = self.names[thunk.instr] if thunk.instr else thunk.annotation or type(thunk).__name__
+        if thunk in self.phases:
+            return f"{name}, phase {self.phases[thunk][0] + 1} of {self.phases[thunk][1]}"
         return f"copy for {name}" if isinstance(thunk, Copy) else name
 
     def describe(self) -> dict[str, Any]:
@@ -81,6 +90,8 @@ class Graph:
             "source": self.source_number(self._lines.of(instr)),
             "calls": [self._scopes[callee] for callee in instr.op.called if callee in self._scopes],
             "inputs": list(self._edges(instr)),
+            "stage": self._stages.get(instr),
+            "stages": [stage.kind for stage in plan_of(instr).stages] if has_plan(instr) else None,
             "plan": _plan(instr) if has_plan(instr) else None,
         }
 
@@ -103,23 +114,29 @@ class Graph:
         writer = value
         while writer not in self._numbers:
             writer = writer.operands[0]
-        if "input" in (_kind(writer), _kind(reader)):
+        if any(isinstance(x.op, _NO_WORK) or only_forwards(x) for x in (writer, reader)):
             return []
-        for instr in writer, reader:
-            if not has_plan(instr):
-                return [f"{self.names[instr]} {reasons.never_fused(instr)}."]
-        boundaries = self._history.boundaries.get((writer.op.called[0], reader.op.called[0]), [])
-        if not boundaries:
-            return [f"{reasons.JOINED_LATER}."]
-        found = next((each for each in boundaries if each.value.shape == value.shape), boundaries[0])
-        return [f"{found.apart_because}.", f"The value between them {found.stored_because}."]
+        return self._boundaries.why_apart(writer, value, reader)
 
 
-def shape_text(shape: Shape) -> str:
-    if not shape.is_tuple:
-        return str(shape._replace(layout=None))
-    parts, more = [shape_text(element) for element in shape.elements[:3]], len(shape.elements) - 3
-    return f"({', '.join(parts)}{f', and {more} more' if more > 0 else ''})"
+def _stages(fusion: Instr) -> Iterator[tuple[Instr, int]]:
+    """The number of the stage that computes each op of a fusion."""
+    members = fusion.op.called[0].instructions
+    seen = set(fusion.op.called[0].parameters)
+    for number, stage in enumerate(plan_of(fusion).stages):  # producers come first
+        pending = [members[root] for root in stage.roots]
+        while pending:
+            if (instr := pending.pop()) not in seen:
+                seen.add(instr)
+                pending += instr.operands
+                yield instr, number
+
+
+def _phases(program: Program) -> Iterator[tuple[Thunk, tuple[int, int]]]:
+    launches = (thunk for thunk in program.root.walk() if isinstance(thunk, Launch) and thunk.instr)
+    for _, grouped in itertools.groupby(launches, lambda launch: launch.instr):
+        if len(group := list(grouped)) > 1:
+            yield from ((launch, (number, len(group))) for number, launch in enumerate(group))
 
 
 def _roles(module: Module) -> dict[Computation, str]:
@@ -155,6 +172,8 @@ def _scalar(instr: Instr) -> str | None:
 
 
 def _kind(instr: Instr) -> str:
+    if isinstance(instr.op, _NO_WORK):
+        return "input"
     members = instr.op.called[0].instructions if has_plan(instr) else [instr]
     return next((kind for kind, types in _KINDS.items() if any(isinstance(x.op, types) for x in members)), "library")
 

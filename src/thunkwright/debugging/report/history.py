@@ -29,6 +29,7 @@ class Version(NamedTuple):
     record: PassRecord
     instructions: int
     edits: list[Edit]
+    changes: dict[str, str]  # by the mark of an instruction: "made", "changed" or "removed"
 
 
 class History:
@@ -42,6 +43,7 @@ class History:
         self.orders_before_scheduling: dict[Computation, list[Instr]] = {}
         self._orders: dict[Computation, list[Instr]] = {}
         self._lines: list[Line] = []
+        self._definitions: dict[Line, str] = {}  # the mark of the instruction on each line
         self._printed: dict[Instr, tuple[object, str]] = {}
         self._pipelines: set[int] = set()  # the ids of the records that stand for a whole pipeline
 
@@ -54,15 +56,19 @@ class History:
                 self.boundaries.setdefault((remark.writer.op.called[0], remark.reader.op.called[0]), []).append(remark)
         if record.name == LatencyHidingScheduler.name:
             self.orders_before_scheduling = self._orders
+        before = self._definitions
         edits = self.look(module) if record.changed or not self.versions else []
         if edits or record.id not in self._pipelines:
-            self.versions.append(Version(record, len(self._printed), edits))
+            changes = _changes(before, self._definitions) if edits else {}
+            self.versions.append(Version(record, len(self._printed), edits, changes))
 
     def look(self, module: Module) -> list[Edit]:
         """What has changed since the last look."""
         self.lineages.follow(module)
         self._orders = {computation: computation.instructions for computation in module.computations()}
         before, self._lines = self._lines, list(self._print(module.entry))
+        marks = self.lineages.marks
+        self._definitions = {(marks[x.parent], text): marks[x] for x, (_, text) in self._printed.items()}
         return diff(before, self._lines)
 
     def text_of(self, instr: Instr) -> str:
@@ -93,9 +99,17 @@ class History:
                 "metrics": list(record.metrics.items()),
                 "rules": record.rules.most_common(),
                 "edits": [(keep, drop, list(map(names.filled_in, add))) for keep, drop, add in edits],
+                "changes": [(names.filled_in(mark), change) for mark, change in changes.items()],
             }
-            for record, instructions, edits in self.versions
+            for record, instructions, edits, changes in self.versions
         ]
+
+
+def _changes(before: dict[Line, str], after: dict[Line, str]) -> dict[str, str]:
+    """To move an instruction within its computation, to read it or to copy it is not to change it."""
+    earlier, later = set(before.values()), set(after.values())
+    lost = {mark: "changed" if mark in later else "removed" for line, mark in before.items() if line not in after}
+    return lost | {mark: "made" for mark in after.values() if mark not in earlier}
 
 
 def _text(instr: Instr, printer: Printer, marks: dict[Instr, str]) -> str:

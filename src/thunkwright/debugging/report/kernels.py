@@ -12,7 +12,7 @@ from thunkwright.debugging.report.graph import Graph
 from thunkwright.fusion.loops.lower import Lowering
 from thunkwright.fusion.loops.plan import has_plan
 from thunkwright.fusion.loops.printer import print_grid
-from thunkwright.ir import Instr
+from thunkwright.ir import Instr, ops
 from thunkwright.target import Target
 from thunkwright.thunks.tree import CommandBuffer, Launch, Program, Sequential, Thunk, While
 
@@ -36,15 +36,24 @@ def describe(program: Program, target: Target, graph: Graph, seconds: Mapping[Th
     for launch in launches:
         launches_of[symbols[launch.kernel]].append(launch)
 
+    def loops(instr: Instr, phase: tuple[int, int] | None) -> Iterator[str]:
+        if has_plan(instr):
+            grids = listings.lowering(instr).grids
+            yield from map(print_grid, [grids[phase[0]]] if phase and phase[1] == len(grids) else grids)
+        elif isinstance(instr.op, ops.While | ops.Conditional):
+            for inner in (x for callee in instr.op.called for x in callee.instructions):
+                yield from (f"// {graph.names[inner]}\n{text}" for text in loops(inner, None))
+
     def function(symbol: str, own: Sequence[Launch]) -> dict[str, Any]:
         instrs = list(dict.fromkeys(instr for launch in own for instr in _instrs(launch)))
-        has_loops = instrs and has_plan(instrs[0]) and not own[0].parts
+        phase = graph.phases.get(own[0]) if own else None
         return {
             "name": symbol,
             "nodes": [number for number in dict.fromkeys(map(graph.number, instrs)) if number is not None],
             "seconds": sum(seconds.get(launch, 0) for launch in own),
             "assembly": _tidied(listings.texts[symbol]),
-            "loops": "\n\n".join(map(print_grid, listings.lowering(instrs[0]).grids)) if has_loops else "",
+            "loops": "\n\n".join(loops(instrs[0], phase)) if instrs and not own[0].parts else "",
+            "phase": phase,
         }
 
     return {

@@ -4,7 +4,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, get_args, get_type_hints
 
-from thunkwright.debugging.report.graph import Graph, shape_text
+from thunkwright.debugging.report.graph import Graph
+from thunkwright.debugging.wording import shape_text
 from thunkwright.ir.dtypes import U8
 from thunkwright.thunks.tree import (
     Allocation,

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from thunkwright.debugging.report.graph import Graph
 from thunkwright.ir import Computation, Instr, Module, ops
 from thunkwright.options import Options
@@ -45,6 +47,7 @@ def _timeline(order: Sequence[Instr], costs: CostModel, graph: Graph) -> dict[st
     clock, compute, collectives = Clock(costs), [], []
     began: dict[Instr, float] = {}
     flights: list[tuple[float, float, int | None, str]] = []
+    times, computed = [0.0], [0.0]  # how long the device has computed by each time
     for instr in order:
         now = began[instr] = clock.now
         arrival = clock.arrival(instr) if is_done(instr) else None
@@ -52,6 +55,8 @@ def _timeline(order: Sequence[Instr], costs: CostModel, graph: Graph) -> dict[st
         start = instr.operands[0] if is_done(instr) else instr
         waits = start in began and (is_done(instr) or isinstance(instr.op, ops.Collective))
         if clock.now > now:
+            times.append(clock.now)
+            computed.append(clock.now - clock.exposed)
             label = f"waiting for {graph.names[start]}" if waits else graph.names[instr]
             compute.append((now, clock.now, graph.number(instr), label, "idle" if waits else None))
         if waits:
@@ -59,6 +64,11 @@ def _timeline(order: Sequence[Instr], costs: CostModel, graph: Graph) -> dict[st
             flights.append((began[start], end, node, graph.names[start]))
             flight = end - began[start]
             collectives.append({"node": node, "bytes": instr.shape.bytes, "flight": flight, "waited": clock.now - now})
+    at_ends = np.interp([span[:2] for span in flights], times, computed).tolist()
+    for transfer, (by_start, by_end) in zip(collectives, at_ends, strict=True):
+        transfer["hidden"] = max(
+            by_end - by_start, 0
+        )  # not the time that the device spent waiting for another transfer
     rows: list[list[Any]] = []
     for span in sorted(flights, key=lambda span: span[0]):
         if (row := next((row for row in rows if row[-1][1] <= span[0]), None)) is None:

@@ -19,7 +19,7 @@ from thunkwright.passes.records import PassRecord
 from thunkwright.thunks.passes import Context
 from thunkwright.thunks.tree import Program
 
-_SCRIPTS = "core chart listing layout inspector profile graph passes memory overlap kernels main"
+_SCRIPTS = "core chart listing layout inspector profile graph passes memory overlap kernels search places main"
 _NOTHING: dict[str, Any] = {"nodes": [], "scopes": [], "sources": [], "overlap": [], "kernels": [], "facts": []}
 
 
@@ -57,7 +57,7 @@ class Page:
         history, target = self._histories[module], context.target
         history.look(module)
         names = history.lineages.names(module)
-        graph = Graph(module, history, names)
+        graph = Graph(module, program, history, names)
         seconds = {} if isinstance(profile, str) else {time.thunk: time.work.seconds for time in profile.thunks}
         data: dict[str, Any] = {
             "passes": history.describe(names),
@@ -90,6 +90,7 @@ def _filled(data: dict[str, Any]) -> str:
     """The page's policy lets only its own script and style apply, and lets nothing be fetched."""
     script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
     style = _asset("page.css")
+    data = data | {"digest": _digest(json.dumps(data["nodes"]))}  # tells a reload whether the program has changed
     return string.Template(_asset("page.html")).substitute(
         title=html.escape(data["name"]).encode("ascii", "xmlcharrefreplace").decode(),
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),

@@ -4,7 +4,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const { nodes, scopes } = data;
 
 // The data refers to things by number. Here the numbers become objects.
-for (const node of nodes) node.users = [];
+nodes.forEach((node, id) => Object.assign(node, { id, users: [] }));
 for (const scope of scopes) {
   scope.nodes = scope.nodes.map((id) => nodes[id]);
   for (const node of scope.nodes) node.scope = scope;
@@ -22,6 +22,17 @@ for (const node of nodes) {
 
 /** The node that runs this one: itself, or the fusion that it is in. */
 const outer = (node) => (node.scope.fused ? node.scope.caller : node);
+
+/** The nodes that run this one, from itself outwards: its fusion, its loop, and so on. */
+function* enclosing(node) {
+  for (; node; node = node.scope.caller) yield node;
+}
+
+/** Of an op in a fusion of several stages. */
+function stageTitle(node) {
+  const { stages } = outer(node);
+  return node.stage !== undefined && stages.length > 1 && `${node.stage + 1} of ${stages.length}: ${stages[node.stage]}`;
+}
 
 const named = new Map();
 for (const fused of [false, true]) {
@@ -75,7 +86,11 @@ const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const largest = (items, of) => items.reduce((most, item) => Math.max(most, of(item)), 0);
 
 const selection = { node: null, watchers: [] };
-const views = new Map(); // by title: a function that fills an element, and may return {reveal(node)}
+// By title, a function that fills an element. It may return any of these:
+// - reveal(node) brings a node into sight;
+// - spot() says in a few strings what is shown, for the address, and detail() says the rest;
+// - restore(spot, detail) goes back there.
+const views = new Map();
 
 /** With `view`, go there and bring the node into sight. */
 function select(node, view) {
@@ -116,43 +131,47 @@ const legend = (kinds) =>
     Object.keys(KINDS).map((kind) => kinds.has(kind) && h("span", swatch(kind), KINDS[kind])),
   );
 
-/** Each column is [heading, cell of a row, class]. Long tables grow on request. */
+/** What makes an element that is no button work by mouse and by keyboard. */
+const pressable = (pressed) => ({
+  tabindex: 0,
+  onclick: pressed,
+  onkeydown: (event) => event.key === "Enter" && event.target === event.currentTarget && pressed(),
+});
+
+/**
+ * Each column is [heading, cell of a row, class]. Long tables grow on request.
+ * Rows come into sight in the order of their `rank`, if they have one.
+ */
 function table(rows, columns, nodeOf = () => null, first = 12) {
   const body = h("tbody");
-  const more = h("button.more", { onclick: () => grow(200) });
-  function grow(count) {
-    for (const row of rows.slice(body.children.length, body.children.length + count)) {
-      const node = nodeOf(row);
-      const cells = columns.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row)));
-      body.append(h(node ? "tr.pick" : "tr", node && { onclick: () => select(node) }, cells));
-    }
+  const more = h("button.more", { onclick: () => show(200) });
+  const made = [];
+  let shown = 0;
+  function line(row) {
+    const node = nodeOf(row);
+    const cells = columns.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row)));
+    return h(node ? "tr.pick" : "tr", node && pressable(() => select(node)), cells);
+  }
+  function show(count) {
+    shown += count;
+    refill(
+      body,
+      rows.map((row, n) => (row.rank ?? n) < shown && (made[n] ??= line(row))),
+    );
     more.textContent = `${asCount(rows.length - body.children.length)} more`;
     more.hidden = rows.length === body.children.length;
   }
-  grow(first);
-  return h(
-    ".card",
-    h(
-      "table",
-      h(
-        "thead",
-        h(
-          "tr",
-          columns.map(([title, , kind = ""]) => h(`th.${kind}`, title)),
-        ),
-      ),
-      body,
-    ),
-    more,
-  );
+  show(first);
+  const headings = columns.map(([title, , kind = ""]) => h(`th.${kind}`, title));
+  return h(".card", h("table", h("thead", h("tr", headings)), body), more);
 }
 
 /** Buttons of which one is pressed. */
-function choice(titles, chosen) {
+function choice(titles, chosen, first = 0) {
   function press(number) {
     buttons.forEach((button, other) => button.setAttribute("aria-pressed", other === number));
   }
   const buttons = titles.map((title, number) => h("button", { onclick: () => (press(number), chosen(number)) }, title));
-  press(0);
-  return h(".choice", buttons);
+  press(first);
+  return Object.assign(h(".choice", buttons), { press });
 }

@@ -39,9 +39,11 @@ function subgraph(members, opened, centre) {
 
 function boxOf(node, opened, centre) {
   const isSmall = node.scope.fused || node.kind === "input";
-  const share = node.work && data.profile.busy ? asPercent(node.work.seconds / data.profile.busy) : "";
+  const isTimed = node.work && data.profile.busy;
+  const share = isTimed ? `${node.work.isEstimate ? "≈" : ""}${asPercent(node.work.seconds / data.profile.busy)}` : "";
+  const stage = stageTitle(node) ? ` · stage ${node.stage + 1}` : "";
   const title = clipped(node.scope.fused && node.kind !== "input" ? node.label : node.name, 28);
-  const detail = clipped(isSmall ? node.shape : `${node.label} · ${node.shape}`, 40);
+  const detail = clipped(isSmall ? node.shape + stage : `${node.label} · ${node.shape}`, 40);
   const line = isSmall || !node.source ? "" : clipped(node.source.code || node.source.place, 36);
   const titleWidth = LETTER * (title.length + share.length) + (node.calls.length ? 28 : 0) + (share ? 8 : 0);
   const [w, head] = [22 + Math.max(titleWidth, 5.9 * detail.length, 6.1 * line.length), isSmall ? 34 : line ? 56 : 42];
@@ -257,5 +259,21 @@ views.set("Graph", (element) => {
   );
   selection.watchers.push(mark);
   enter(scope);
-  return { reveal: (node) => enter(outer(node).scope, node) };
+  return {
+    reveal(node) {
+      zoom = Math.max(zoom, 1);
+      enter(outer(node).scope, node);
+    },
+    spot: () => ({ in: scope.name }),
+    detail: () => ({ zoom, centre: centre.id, opened: [...opened].map((node) => node.id) }),
+    restore(spot, detail) {
+      const wanted = runnable.find((each) => each.name === spot.in) ?? scope;
+      const within = (node) => (node && outer(node).scope === wanted ? node : undefined);
+      if (!detail) return enter(wanted, within(selection.node));
+      zoom = detail.zoom;
+      opened.clear();
+      for (const id of detail.opened) opened.add(nodes[id]);
+      enter(wanted, within(nodes[detail.centre]));
+    },
+  };
 });

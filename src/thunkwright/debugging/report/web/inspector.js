@@ -25,16 +25,21 @@ function inspector() {
     return edges.length > 0 && [h("h3", title), refill(list, sorted.slice(0, 20).map(item)), edges.length > 20 && all];
   }
 
-  function speeds({ seconds, runs, flops, bytes, ofFlops, ofBytes }) {
-    const rate = (amount, unit, part) =>
-      amount > 0 && seconds > 0 && `${asRate(amount, seconds)} ${unit}, ${asPercent(part)} of the ceiling`;
+  function speeds({ seconds, runs = 1, flops, bytes, uncounted, isEstimate }) {
+    function rate(figures, unit) {
+      if (!figures) return uncounted > 0 && "not known, since the turns are not counted";
+      return figures[0] > 0 && `${asRate(figures[0])} ${unit}, ${asPercent(figures[1])} of the ceiling`;
+    }
+    const time = [
+      asTime(seconds),
+      asPercent(seconds / data.profile.busy),
+      runs !== 1 && `in ${counted(Math.round(runs), "run")}`,
+      isEstimate && "its estimated part of the loop's kernel",
+    ];
     return [
-      [
-        "Time",
-        `${asTime(seconds)}, ${asPercent(seconds / data.profile.busy)}${runs === 1 ? "" : `, in ${counted(Math.round(runs), "run")}`}`,
-      ],
-      ["Arithmetic", rate(flops, "GFLOP/s", ofFlops)],
-      ["Memory", rate(bytes, "GB/s", ofBytes)],
+      ["Time", time.filter(Boolean).join(", ")],
+      ["Arithmetic", rate(flops, "GFLOP/s")],
+      ["Memory", rate(bytes, "GB/s")],
     ];
   }
 
@@ -42,7 +47,7 @@ function inspector() {
     panel.hidden = !node;
     if (!node) return;
     const { caller } = node.scope;
-    const places = ["Graph", "Passes", outer(node).kernels && "Kernels"].filter(Boolean);
+    const places = ["Graph", "Passes", kernelsOf(node).length > 0 && "Kernels"].filter(Boolean);
     refill(
       panel,
       h(
@@ -61,6 +66,7 @@ function inspector() {
         ["Made by", node.origin],
         ...(node.work ? speeds(node.work) : []),
         ...(node.plan ?? []),
+        ["Stage", stageTitle(node)],
         caller && [node.scope.fused ? "Fused in" : "Run by", nodeLink(caller)],
         ...node.calls
           .filter((scope) => !scope.fused)

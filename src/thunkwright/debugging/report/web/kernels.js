@@ -1,8 +1,35 @@
-// Each kernel's loops and assembly.
+// Each kernel's ops, beside its assembly or its loops.
 
 for (const kernel of data.kernels) {
   kernel.nodes = kernel.nodes.map((id) => nodes[id]);
   for (const node of kernel.nodes) (node.kernels ??= []).push(kernel);
+}
+
+/** Those that hold a node's code, which are its loop's if that is one kernel. */
+const kernelsOf = (node) => [...enclosing(node)].find((each) => each.kernels)?.kernels ?? [];
+
+function phaseTitle({ phase, nodes: [first] }) {
+  if (!phase) return "";
+  const [number, count] = phase;
+  const job = first.stages ? (number ? ": joins the partial results" : ": makes partial results") : "";
+  return `phase ${number + 1} of ${count}${job}`;
+}
+
+/** The ops that a node runs: a fusion's by stage, and a loop's by fusion. */
+function opRows(node) {
+  const rowOf = (op) => ({ text: `  ${op.text}`, node: op });
+  const working = (scope) => scope.nodes.filter((each) => each.kind !== "input");
+  if (!node.calls.length) return [rowOf(node)];
+  if (!node.calls[0].fused) {
+    const heading = (scope) => ({ kind: "title", text: `${node.name}: its ${scope.role}` });
+    return node.calls.flatMap((scope) => [heading(scope), ...working(scope).flatMap(opRows)]);
+  }
+  const members = working(node.calls[0]);
+  if (!node.stages) return members.map(rowOf);
+  return node.stages.flatMap((kind, stage) => [
+    { kind: "label", text: `${node.name}, stage ${stage + 1} of ${node.stages.length}: ${kind}` },
+    ...members.filter((op) => op.stage === stage).map(rowOf),
+  ]);
 }
 
 /** Innermost loops are marked: from a label to a jump back to it, with no such pair between. */
@@ -37,6 +64,12 @@ views.set("Kernels", (element) => {
     h(".toolbar"),
     listing((word) => (symbols.has(word) ? show(symbols.get(word)) : text.light(word))),
   ];
+  let [shown, form, members] = [null, 0, []];
+  const ops = listing((word) => {
+    ops.light(word);
+    const found = members.find((row) => row.node?.name === word);
+    if (found) select(found.node);
+  });
   const items = new Map(
     kernels.map((kernel) => {
       const [first] = kernel.nodes;
@@ -53,13 +86,14 @@ views.set("Kernels", (element) => {
             h("span", swatch(first?.kind ?? "input"), users),
             kernel.seconds > 0 && h("span.note", asTime(kernel.seconds)),
           ),
-          h(".note", first ? `${first.label} · ${first.shape}` : "a routine that kernels call"),
+          h(".note", first ? `${phaseTitle(kernel) || first.label} · ${first.shape}` : "a routine that kernels call"),
         ),
       ];
     }),
   );
 
-  function show(kernel) {
+  function show(kernel, wantedForm = form) {
+    [shown, form] = [kernel, wantedForm];
     for (const [other, item] of items) item.classList.toggle("selected", other === kernel);
     items.get(kernel).scrollIntoView({ block: "nearest" });
     const forms = [assemblyRows(kernel), kernel.loops && plainRows(kernel.loops)];
@@ -67,22 +101,33 @@ views.set("Kernels", (element) => {
       0,
       forms[0].findIndex((row) => row.kind?.startsWith("inner")),
     );
+    const showForm = (number) => text.show(forms[number], (form = number) ? 0 : firstLoop);
     refill(
       heading,
       h("code", h("b", kernel.name)),
-      kernel.loops && choice([data.language, "loops"], (number) => text.show(forms[number])),
+      phaseTitle(kernel),
+      kernel.loops && choice([data.language, "loops"], showForm, form),
       kernel.nodes.slice(0, 3).map(nodeLink),
       h(
         "span.note",
         `${counted(forms[0].length, "line")}. Innermost loops are shaded. Click a register to light it, or a routine to open it.`,
       ),
     );
-    text.show(forms[0], firstLoop);
+    showForm(kernel.loops ? form : 0);
+    ops.hidden = !kernel.nodes.length;
+    ops.show((members = kernel.nodes.length ? opRows(kernel.nodes[0]) : []));
   }
 
-  refill(element, h(".split", h(".index", [...items.values()]), h(".code", heading, text)));
+  refill(element, h(".split", h(".index", [...items.values()]), h(".code", heading, h(".panes", ops, text))));
   show(kernels[0]);
   return {
-    reveal: (node) => outer(node).kernels && show(kernels.find((kernel) => kernel.nodes.includes(outer(node)))),
+    reveal(node) {
+      const own = kernelsOf(node);
+      if (own.length && !own.includes(shown)) show(kernels.find((kernel) => own.includes(kernel)));
+      ops.light(node.name, true);
+    },
+    spot: () => ({ kernel: shown.name }),
+    detail: () => form,
+    restore: ({ kernel }, detail) => show(symbols.get(kernel) ?? shown, detail ?? 0),
   };
 });

@@ -2,6 +2,7 @@
 
 const [ROW_HEIGHT, MOST_WORDS] = [18, 400];
 const wordsOf = (text) => text.split(/([\w.\-]+)/); // the odd parts are words
+const isChange = (row) => row.kind === "added" || row.kind === "removed";
 const isUsed = (word, parts) => parts.some((part, n) => part === word && !parts[n + 1].startsWith("("));
 
 /**
@@ -54,15 +55,21 @@ function listing(clicked) {
       sheet.style.width = `${largest(rows, ({ text }) => text.length) + 4}ch`;
       draw();
     },
-    /** Light a word wherever it stands. With `seek`, go to where it is defined or first used. Says whether it is there. */
+    /** Light a word wherever it stands. With `seek`, go to where it is changed, defined or first used. Says if it is there. */
     light(word, seek) {
-      const has = (row) => row.kind !== "gap" && row.text.includes(word) && isUsed(word, wordsOf(row.text));
-      const defined = word ? rows.findIndex((row) => row.text.includes(` ${word} = `)) : -1;
-      const found = defined < 0 && word ? rows.findIndex(has) : defined;
+      const uses = (row) => row.kind !== "gap" && row.text.includes(word) && isUsed(word, wordsOf(row.text));
+      const defines = (row) => row.text.includes(` ${word} = `);
+      const tests = word ? [(row) => isChange(row) && defines(row), defines, uses] : [];
+      const found = tests.reduce((row, test) => (row < 0 ? rows.findIndex(test) : row), -1);
       lit = word;
       if (seek && found >= 0) wanted = found;
       draw();
       return found >= 0;
+    },
+    /** In place of any row that it was yet to go to. */
+    scrollBack(left, top) {
+      wanted = null;
+      element.scrollTo(left, top);
     },
   });
 }

@@ -1,6 +1,5 @@
-// The header, the search box, and the choice of view, which the address remembers.
+// The header, and the choice of view.
 
-const MOST_FOUND = 30;
 const applies = {
   Profile: data.memory,
   Graph: nodes.length,
@@ -23,7 +22,8 @@ const tabs = new Map(
 let shownView = null;
 const currentView = () => shownView;
 
-function openView(title) {
+/** Gives what the view returned when it was built. */
+function openView(title, revealing = selection.node) {
   shownView = title;
   for (const [other, { button, element }] of tabs) {
     element.hidden = other !== title;
@@ -31,81 +31,8 @@ function openView(title) {
   }
   const tab = tabs.get(title);
   tab.view ??= views.get(title)(tab.element) ?? {}; // a view is built when it is first opened
-  if (selection.node) tab.view.reveal?.(selection.node);
-  if (location.hash !== `#${title.toLowerCase()}`) location.replace(`#${title.toLowerCase()}`);
-}
-
-function followAddress() {
-  const asked = [...tabs.keys()].find((title) => location.hash === `#${title.toLowerCase()}`);
-  const title = asked ?? (data.profile ? "Profile" : nodes.length ? "Graph" : "Passes");
-  if (title !== shownView) openView(title);
-}
-
-function searchBox() {
-  const found = h(".found", { hidden: "", onpointerdown: (event) => event.preventDefault() });
-  const input = h("input", {
-    type: "search",
-    placeholder: "Find a name, op, shape or line  /",
-    oninput: search,
-    onfocus: search,
-    onkeydown,
-    onblur: () => (found.hidden = true),
-  });
-
-  function search() {
-    const asked = input.value.trim().toLowerCase();
-    const words = asked.split(/\s+/);
-    const matches = asked
-      ? nodes.filter((node) => {
-          node.words ??= [node.name, node.label, node.shape, node.origin, node.source?.place, node.source?.code]
-            .join(" ")
-            .toLowerCase();
-          return words.every((word) => node.words.includes(word));
-        })
-      : [];
-    const rank = (node) => (node.name.toLowerCase() === asked ? 0 : 2) + !!node.scope.fused;
-    matches.sort((a, b) => rank(a) - rank(b) || (b.work?.seconds ?? 0) - (a.work?.seconds ?? 0));
-    const go = (node) => (input.blur(), select(node, tabs.get(shownView).view.reveal ? shownView : "Graph"));
-    refill(
-      found,
-      matches
-        .slice(0, MOST_FOUND)
-        .map((node) =>
-          h(
-            "button",
-            { onclick: () => go(node) },
-            swatch(node.kind),
-            h("code", node.name),
-            h("span.note", `${node.label} · ${node.shape}`),
-          ),
-        ),
-      h(
-        ".note",
-        matches.length > MOST_FOUND
-          ? `and ${asCount(matches.length - MOST_FOUND)} more`
-          : matches.length
-            ? ""
-            : "Nothing in the final module matches.",
-      ),
-    );
-    found.hidden = !asked;
-  }
-
-  function onkeydown(event) {
-    if (event.key === "Enter") found.querySelector("button")?.click();
-  }
-
-  addEventListener("keydown", (event) => {
-    if (event.key === "Escape") {
-      input.blur();
-      select(null);
-    }
-    if (event.key === "/" && event.target !== input) {
-      event.preventDefault();
-      input.select();
-    }
-  });
-  return h(".search", input, found);
+  if (revealing) tab.view.reveal?.(revealing);
+  return tab.view;
 }
 
 filled(
@@ -120,7 +47,7 @@ filled(
         { role: "tablist" },
         [...tabs.values()].map((tab) => tab.button),
       ),
-      nodes.length > 0 && searchBox(),
+      searchBox(),
     ),
     data.failure && h("pre.failure", data.failure),
     h(
@@ -130,5 +57,4 @@ filled(
     ),
   ],
 );
-addEventListener("hashchange", followAddress);
-followAddress();
+keepPlaces();

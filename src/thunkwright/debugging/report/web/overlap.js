@@ -5,7 +5,7 @@ views.set("Overlap", (element) => {
     const end = Math.max(after.seconds, before?.seconds ?? 0);
     const was = (key) => (before ? `${asTime(before[key])} before scheduling` : "latency_hiding is off");
     const flight = sum(collectives, (row) => row.flight);
-    const hidden = (row) => (row.flight ? Math.max(0, 1 - row.waited / row.flight) : 1);
+    const hidden = (row) => (row.flight ? row.hidden / row.flight : 1);
     return [
       data.overlap.length > 1 && h("h1", name, " ", h("span.note", role)),
       h(
@@ -23,7 +23,7 @@ views.set("Overlap", (element) => {
       collectives.length > 0 &&
         section(
           "Transfers",
-          "The longest wait first.",
+          "The longest wait first. Hidden is the part of a flight during which the device computes.",
           table(
             collectives,
             [

@@ -3,6 +3,15 @@
 const CONTEXT = 2; // lines round a change
 const definedBy = (line) => line.match(/^ {2}(?:ROOT )?(\S+) = /)?.[1];
 
+// By the name of an instruction: the number of each pass that made, changed or removed it, and which it did.
+const histories = new Map();
+data.passes.forEach((pass, number) => {
+  for (const [name, change] of pass.changes) {
+    if (!histories.has(name)) histories.set(name, new Map());
+    histories.get(name).set(number, change);
+  }
+});
+
 /** The text after a pass, and the rows of its diff. */
 function applied(before, edits) {
   const [rows, after] = [[], []];
@@ -44,13 +53,22 @@ views.set("Passes", (element) => {
   const strip = h(".columns");
   let [lit, mode] = [null, 0];
 
+  /** A pass is lit if it changed the instruction. For any other word, it is lit if a line that it changed has it. */
   function light(word, from) {
     lit = word;
-    for (const column of columns) column.element.classList.toggle("mentions", column.text.light(lit, column !== from));
+    const history = histories.get(word);
+    const inChange = (row) => isChange(row) && row.text.includes(word) && wordsOf(row.text).includes(word);
+    for (const column of columns) {
+      const { element, text, pass, rows, change } = column;
+      const isThere = text.light(word, column !== from);
+      const isPass = pass !== undefined && (history || pass > 0);
+      element.classList.toggle("lit", !isPass ? isThere : history ? history.has(pass) : isThere && rows.some(inChange));
+      change.textContent = pass > 0 && history?.has(pass) ? `${history.get(pass)} ${word}` : "";
+    }
   }
 
-  function addColumn(title, seconds, notes, rowsFor) {
-    const column = { rowsFor };
+  function addColumn(title, seconds, notes, rowsFor, pass) {
+    const column = { rowsFor, pass, change: h("span.note.change") };
     column.text = listing((word) => {
       light(word === lit ? null : word, column);
       if (lit && named.has(lit) && selection.node) select(named.get(lit));
@@ -63,6 +81,7 @@ views.set("Passes", (element) => {
         { onclick: fold, title: "Fold or unfold" },
         h("b", title),
         seconds > 0 && h("span.note", asTime(seconds)),
+        column.change,
       ),
       h(".notes", notes),
       column.text,
@@ -111,8 +130,8 @@ views.set("Passes", (element) => {
     [lines, size] = [after, pass.instructions];
     const whole = () => after.map((text) => ({ text }));
     return number
-      ? addColumn(pass.name, pass.seconds, notes, () => [() => changesOnly(rows), () => rows, whole][mode]())
-      : addColumn("input", 0, notes, whole);
+      ? addColumn(pass.name, pass.seconds, notes, () => [() => changesOnly(rows), () => rows, whole][mode](), number)
+      : addColumn("input", 0, notes, whole, number);
   });
   if (data.thunks) {
     addColumn("thunks", 0, h("span.note", "Each buffer is shape@allocation+offset."), () => plainRows(data.thunks));
@@ -126,7 +145,7 @@ views.set("Passes", (element) => {
   }
 
   function show() {
-    for (const column of columns) column.text.show(column.rowsFor());
+    for (const column of columns) column.text.show((column.rows = column.rowsFor()));
     light(lit);
   }
 
@@ -135,6 +154,7 @@ views.set("Passes", (element) => {
     place.scrollIntoView({ inline: "center", block: "nearest" });
   }
 
+  const modes = choice(["Changes", "Changes in full text", "Text only"], (number) => ((mode = number), show()));
   const total = sum(data.passes, (pass) => pass.seconds);
   const times = data.passes.map((pass, number) =>
     h(
@@ -151,20 +171,34 @@ views.set("Passes", (element) => {
     element,
     h(
       ".toolbar",
-      choice(["Changes", "Changes in full text", "Text only"], (number) => ((mode = number), show())),
+      modes,
       h(
         "span.note",
-        `${counted(data.passes.length - 1, "pass", "passes")} took ${asTime(total)}. Click a name to light it in every column.`,
+        `${counted(data.passes.length - 1, "pass", "passes")} took ${asTime(total)}. Click a name to light the passes that changed it.`,
       ),
     ),
     h(".times", times.slice(1)),
     strip,
   );
   show();
-  function reveal(node) {
-    if (lit === node.name) return;
-    light(node.name);
-    strip.querySelector(".mentions")?.scrollIntoView({ inline: "center", block: "nearest" });
+
+  /** Go to a pass that changed the instruction: by default, the first. */
+  function trace(name, pass = [...(histories.get(name)?.keys() ?? [])].find((number) => number > 0) ?? 0) {
+    light(name);
+    goTo(places[pass]);
   }
-  return { reveal };
+  return {
+    trace,
+    reveal: (node) => lit !== node.name && trace(node.name),
+    spot: () => ({ name: lit }),
+    detail: () => ({ mode, folded: [...strip.children].map((each) => each.matches(".folded")) }),
+    restore({ name }, detail) {
+      if (detail && detail.mode !== mode) {
+        modes.press((mode = detail.mode));
+        show();
+      }
+      name ? trace(name) : light(null);
+      detail?.folded.forEach((isFolded, n) => strip.children[n]?.classList.toggle("folded", isFolded));
+    },
+  };
 });

@@ -1,6 +1,8 @@
 // Where the time of a call goes.
 
-const asRate = (amount, seconds) => asCount(Number((amount / seconds / 1e9).toPrecision(3)));
+const asRate = (perSecond) => asCount(Number((perSecond / 1e9).toPrecision(3)));
+const UNCOUNTED = "in loops or branches within a kernel, whose turns are not counted";
+const shortPath = (names) => (names.length > 5 ? ["…", ...names.slice(-4)] : names);
 
 if (data.profile) {
   const { thunks } = data.profile;
@@ -9,11 +11,15 @@ if (data.profile) {
     row.node = nodes[row.node];
     if (row.node && !row.isCopy) row.node.work = row;
   }
+  for (const row of data.profile.estimates) nodes[row.node].work = { ...row, isEstimate: true };
   // Callers come before the computations that they run, so this reaches inner loops first.
   for (const node of nodes.toReversed()) {
     const inside = node.calls.flatMap((scope) => (scope.fused ? [] : scope.nodes));
     if (inside.some((each) => each.work))
-      node.work ??= { seconds: sum(inside, (each) => each.work?.seconds ?? 0), runs: 1 };
+      node.work ??= {
+        seconds: sum(inside, (each) => each.work?.seconds ?? 0),
+        isEstimate: inside.some((each) => each.work?.isEstimate) && !inside.some((each) => each.work?.runs),
+      };
   }
   data.profile.slowest = largest(nodes, (node) => node.work?.seconds ?? 0);
 }
@@ -24,17 +30,36 @@ views.set("Profile", (element) => {
     refill(element, h(".page", h(".card.empty", h("h2", "The program was not run"), h("p", data.unmeasured))));
     return;
   }
-  const rate = (amount, part) => (row) =>
-    row[amount] > 0 && row.seconds > 0 && [asRate(row[amount], row.seconds), h("span.note.of", asPercent(row[part]))];
+  function rate(row, amount) {
+    if (!row[amount]) return h("span.note.unknown", { title: `Most of this time is ${UNCOUNTED}` }, "not known");
+    const [perSecond, ofCeiling] = row[amount];
+    return perSecond > 0 && [asRate(perSecond), h("span.note.of", asPercent(ofCeiling))];
+  }
+  function rateTile(title, amount, unit, ceiling) {
+    const { seconds, uncounted, [amount]: figures } = profile.total;
+    const share = `${asPercent(uncounted / seconds)} of the time`;
+    if (!figures) return tile(title, "Not known", `${share} is ${UNCOUNTED}`);
+    const apart = uncounted > 0.005 * seconds ? `; without ${share}, ${UNCOUNTED}` : "";
+    return tile(title, `${asRate(figures[0])} ${unit}`, ceiling + apart);
+  }
   const workColumns = (rows) => [
     ["Time", (row) => asTime(row.seconds), "number"],
     ["Share", (row) => asPercent(row.seconds / profile.busy || 0), "number"],
     ["", (row) => bar(row.seconds / rows[0].seconds, rows === thunks ? row.node?.kind : undefined), "barred"],
-    ["GFLOP/s", rate("flops", "ofFlops"), "number"],
-    ["GB/s", rate("bytes", "ofBytes"), "number"],
+    ["GFLOP/s", (row) => rate(row, "flops"), "number"],
+    ["GB/s", (row) => rate(row, "bytes"), "number"],
   ];
-  const { total, lines, thunks, ops, lanes } = profile;
+  const { lines, stacks, thunks, ops, lanes, ceilings } = profile;
   for (const row of lines) row.node = nodes[row.node];
+  const path = ({ depth, names }) =>
+    h("code", { style: { marginLeft: `${16 * depth}px` }, title: names.join(" › ") }, shortPath(names).join(" › "));
+  const tree = (title, heading, rows) =>
+    rows.length > 0 &&
+    section(
+      title,
+      "A row includes those under it.",
+      table(rows, [[heading, path, "wide"], ...workColumns(rows)], (row) => nodes[row.node], 5),
+    );
   refill(
     element,
     h(
@@ -42,16 +67,8 @@ views.set("Profile", (element) => {
       h(
         ".tiles",
         tile("One call", asTime(profile.seconds), `the mean of ${counted(profile.calls, "call")}`),
-        tile(
-          "Arithmetic",
-          `${asRate(total.flops, profile.seconds)} GFLOP/s`,
-          `the machine's ceiling is ${asRate(profile.ceilings.flops, 1)}, in f32`,
-        ),
-        tile(
-          "Memory traffic",
-          `${asRate(total.bytes, profile.seconds)} GB/s`,
-          `main memory's ceiling is ${asRate(profile.ceilings.bytes, 1)}`,
-        ),
+        rateTile("Arithmetic", "flops", "GFLOP/s", `the machine's ceiling is ${asRate(ceilings.flops)}, in f32`),
+        rateTile("Memory traffic", "bytes", "GB/s", `main memory's ceiling is ${asRate(ceilings.bytes)}`),
         tile("Thunks", asCount(Math.round(profile.runs)), "run in one call"),
       ),
       section(
@@ -81,7 +98,7 @@ views.set("Profile", (element) => {
               (row) => [
                 swatch(row.isCopy ? "move" : (row.node?.kind ?? "move")),
                 h("code", row.name),
-                h("span.note", row.node && `${row.node.label} · ${row.node.shape}`),
+                h("span.note", row.node && !row.isCopy && `${row.node.shape} · ${row.ops}`),
               ],
               "wide",
             ],
@@ -91,6 +108,8 @@ views.set("Profile", (element) => {
           (row) => row.node,
         ),
       ),
+      tree("By call stack", "Function", stacks),
+      tree("By named scope", "Scope", profile.scopes),
       section(
         "By op",
         "",
