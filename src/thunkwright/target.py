@@ -29,6 +29,7 @@ class Target:
     threads: int = 1
     cache_bytes: int = 512 << 10  # the largest cache that a core has to itself
     system: System = field(default_factory=this_system)
+    fixed_plans: bool = False  # `threads` is only what kernels are planned for, whatever number will run them
 
     @property
     def triple(self) -> str:

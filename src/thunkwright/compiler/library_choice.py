@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunkwright.backends.cpu import pipeline
-from thunkwright.backends.cpu.backend import CpuBackend
+from thunkwright.backends.cpu.backend import CpuBackend, planning_target
 from thunkwright.codegen.native import installed
 from thunkwright.compiler import cache, lowering
 from thunkwright.compiler.identity import measurement_key
@@ -26,11 +26,13 @@ _measurements: dict[tuple[object, ...], Any] = {}  # so that one process makes o
 def dot_library_rewriter(module: Module, context: Context) -> bool:
     """Make a custom fusion of each subgraph that a library should run."""
     options = context.options
-    if not installed.candidates(options):
+    if not installed.candidates(options) or (
+        options.deterministic and options.libraries == "auto"
+    ):  # it goes by timings
         return False
     from thunkwright.libraries.choice import hand_over
 
-    target = find_target(options.cpu, options.threads)
+    target = planning_target(find_target(options.cpu, options.threads), options)
     shared = Options(**{name: getattr(options, name) for name in _SHARED_OPTIONS})
     return hand_over(module, target, options, _Bench(target, shared))
 

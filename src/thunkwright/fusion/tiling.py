@@ -83,7 +83,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     cut = [(number, tiles[number], count) for number, count in enumerate(counts) if count > 1]
     blocks = math.prod(counts)
     total: float = work.cycles + blocks * work.stages * costs.STAGE_START
-    held = inside = 0.0
+    held = inside = beyond_cache = 0.0
     for size, steps, passes, inner_passes, replaces in work.traffic:
         part, repeats, run, between = float(size), 1, size, 0.0
         for number, tile, count in cut:
@@ -96,6 +96,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             rate = costs.SECOND_LEVEL if 4 * size <= cache_bytes else costs.SHARED_LEVEL
             again = _rate(between, cache_bytes) / 2
             total += size * (passes * rate * (1 + _STREAM_START_BYTES / max(run, 64)) + (repeats - 1) * again)
+            beyond_cache += size * passes * (size > threads * cache_bytes / 4)
         if inner_passes:
             held += 0 if replaces else part
             inside += size * repeats * inner_passes
@@ -109,11 +110,15 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     if threads > 1 and blocks > 1:
         most = threads * _TASKS_PER_THREAD
         for tasks in {min(blocks, n) for n in ((threads, 2 * threads, most) if partial else (most,))}:
-            longest = -(-blocks // tasks) / blocks
+            busy, longest = min(threads, tasks), -(-blocks // tasks) / blocks
             share = max(-(-tasks // threads) / tasks, longest * (tasks // threads))
             straggling = longest / 4  # cores are never equally fast
-            spreading = costs.PARALLEL_LAUNCH + work.handed_over * costs.BETWEEN_CORES
-            cycles = total * (share + straggling) + joining * tasks + spreading
+            queueing = beyond_cache * costs.SHARED_LEVEL * (1 / costs.memory_speedup(busy) - 1 / busy)
+            spreading = costs.launch(busy) + work.handed_over * costs.BETWEEN_CORES
+            joining_all = joining * tasks
+            if partial * tasks > costs.WORTH_JOINING_IN_PARALLEL:  # `joining` is what two threads take for each
+                joining_all = joining_all * 2 / costs.memory_speedup(busy) + costs.launch(busy) - costs.launch(2)
+            cycles = total * (share + straggling) + queueing + joining_all + spreading
             best = min(best, Tiling(cycles, tiles, tasks))
     return best
 

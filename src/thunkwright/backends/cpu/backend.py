@@ -1,7 +1,7 @@
 """The `cpu` backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from thunkwright.backends.cpu import pipeline
 from thunkwright.backends.cpu.emitter import CpuEmitter
@@ -17,6 +17,13 @@ from thunkwright.scheduling import Overlap
 from thunkwright.target import Target
 from thunkwright.thunks.passes import ThunkPass, convert_to_command_buffers
 
+_THREADS_IN_FIXED_PLANS = 16
+
+
+def planning_target(target: Target, options: Options) -> Target:
+    """The order of a sum follows from how it is cut into tasks, and not from which threads run those."""
+    return replace(target, threads=_THREADS_IN_FIXED_PLANS, fixed_plans=True) if options.deterministic else target
+
 
 @dataclass
 class CpuBackend:
@@ -25,10 +32,11 @@ class CpuBackend:
     library_rewriter: PassLike  # it keeps its measurements in the compiler's cache
 
     def pipeline(self, overlap: Overlap) -> Pipeline:
-        return Pipeline("cpu", pipeline.passes(self.target, self.options, overlap, self.library_rewriter))
+        target = planning_target(self.target, self.options)
+        return Pipeline("cpu", pipeline.passes(target, self.options, overlap, self.library_rewriter))
 
     def emitter(self, module: Module) -> CpuEmitter:
-        return CpuEmitter(module, self.target, self.options)
+        return CpuEmitter(module, planning_target(self.target, self.options), self.options)
 
     def thunk_passes(self) -> Sequence[ThunkPass]:
         return [convert_to_command_buffers]

@@ -40,6 +40,7 @@ def implement(plan: LapackPlan, target: Target) -> Implementation:
             scratch_bytes += (buffer.size * buffer.dtype.size // ALIGNMENT + 1) * ALIGNMENT
     largest = max(buffer.size for buffer in plan.buffers if buffer.operand is not None)
     large = largest > (_LARGEST_UNTHREADED if plan.kind in _BLOCKED else _LARGEST_UNTHREADED_BY_COLUMNS)
+    is_threaded = large and not target.fixed_plans  # OpenBLAS cuts its sums by the threads that it has
     tasks = task_count(target, count, count * (_CALL_NANOSECONDS + 10 * largest))
 
     def solve_share(frame: Frame, scratch: Pointer, tasks: int) -> None:
@@ -59,11 +60,11 @@ def implement(plan: LapackPlan, target: Target) -> Implementation:
 
     def alone(frame: Frame) -> None:
         saved = frame.fn.stack(S32, 1)
-        limit_threads(saved, target.threads if large else 1)
+        limit_threads(saved, target.threads if is_threaded else 1)
         solve_share(frame, frame.argument(workspace, U8), 1)
         restore_threads(saved)
 
-    if tasks == 1 or (large and count < target.threads):
+    if tasks == 1 or (is_threaded and count < target.threads):
         return Implementation([Kernel(plan.routine, alone)], max(scratch_bytes, 1))
     kernels = [
         Kernel("limit_threads", lambda frame: limit_threads(frame.argument(workspace, S32), 1)),
