@@ -15,9 +15,10 @@ needs_mpi = pytest.mark.skipif(not (find_spec("mpi4py") and MPIEXEC.exists()), r
 backends = pytest.mark.parametrize("backend", ["interpreter", "cpu"])
 
 
-def mpiexec(ranks, *python_arguments):
+def mpiexec(ranks, *python_arguments, **variables):
     command = [MPIEXEC, "-iface", "lo", "-n", str(ranks), sys.executable, *python_arguments]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment |= variables | LOOPBACK | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
     return subprocess.run(
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=240
     )

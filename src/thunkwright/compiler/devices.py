@@ -13,6 +13,7 @@ from thunkwright.options import Options
 from thunkwright.passes.expand.collectives import is_metadata_call
 from thunkwright.passes.expand.shards import mesh_size
 from thunkwright.runtime.devices import local, mpi
+from thunkwright.runtime.devices.routes import Placement
 from thunkwright.runtime.executable import Executable
 from thunkwright.target import find_target
 
@@ -47,6 +48,10 @@ def _is_for_peers(op: ops.Op) -> bool:
     return _is_one_of(op, ops.Collective, ops.ReplicaId, ops.PartitionId)
 
 
+def _communicates(op: ops.Op) -> bool:
+    return _is_for_peers(op) and not isinstance(op, ops.ReplicaId | ops.PartitionId)
+
+
 def _needs_python(op: ops.Op) -> bool:
     return _is_one_of(op, ops.Transfer, ops.Infeed, ops.Outfeed, ops.RaggedAllToAll)
 
@@ -57,7 +62,9 @@ def _is_one_of(op: ops.Op, *kinds: type[ops.Op]) -> bool:
 
 
 class OnDevices(Executable):
-    __slots__ = ("_runner",)
+    """`one` is a device's program. It `communicates` if it waits for other devices, for at most `timeout` seconds."""
+
+    __slots__ = ("_runner", "communicates", "grid", "one", "timeout")
 
     def __init__(self, one: Executable, request: Request) -> None:
         assert isinstance(request.program, Module)
@@ -67,6 +74,12 @@ class OnDevices(Executable):
             one.__call__ if is_plain else runner.call, one._signature, one.temp_bytes, lambda: (one.module, one.thunks)
         )
         self.devices, self.handlers = runner.grid.devices, runner.handlers
+        self.one, self.grid, self.timeout = one, runner.grid, request.options.collective_timeout
+        self.communicates = any(_communicates(x.op) for x in request.program.instructions())
+
+    def run_placed(self, placement: Placement, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Run the devices that this process has. No two may be given the same array to overwrite."""
+        return local.Cluster(self.grid, self.handlers, self.timeout, placement).run(self.one, arguments)
 
     def _run_each(self, arguments: Sequence[Sequence[Any]]) -> list[Any]:
         return self._runner.run_each(arguments)

@@ -12,7 +12,7 @@ from thunkwright.ir.dtypes import PRED, S64, U8
 from thunkwright.runtime.core import pool, system
 from thunkwright.runtime.core.driver import Command, emit_walk
 from thunkwright.runtime.core.language import AtomicField, Field, Procedure, Struct, call, leave_if
-from thunkwright.runtime.devices.messages import Link, current_link
+from thunkwright.runtime.devices.links import Link, current_link
 
 ALWAYS_TIMED_NS = 10_000  # shorter commands are timed once in this much of their own time
 LONGEST_TYPICAL_NS = 10 * ALWAYS_TIMED_NS  # keeps a lost core from counting for all the untimed runs too

@@ -94,6 +94,10 @@ def process_count() -> int:
     return int(distributed.global_state.num_processes)
 
 
+def process_id() -> int:
+    return int(distributed.global_state.process_id)
+
+
 def edit_compiled_text(edit: Callable[[str], str]) -> None:
     """Pass what `as_text()` of any compiled function gives through `edit`."""
     stages.Executable.as_text = lambda executable: edit(_as_text(executable))

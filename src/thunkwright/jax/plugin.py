@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from thunkwright.errors import OptionError, UnsupportedError
+from thunkwright.errors import OptionError
 from thunkwright.jax import dlpack, ffi, internals, outlines, pjrt, programs
 
 _MOST_DEVICES = 1024
@@ -22,16 +22,19 @@ def register() -> None:
 
 
 def _start() -> Any:
-    if internals.process_count() > 1:
-        raise UnsupportedError("thunkwright cannot be the backend of several processes", remedy="run one process")
-    count = _device_count()
-    internals.register_profiler(_plugin(count))
-    return internals.make_client(f"thunkwright{count}", _plugin(count))
+    shape = _device_count(), internals.process_count()
+    internals.register_profiler(_plugin(*shape))
+    return internals.make_client("thunkwright{}x{}".format(*shape), _plugin(*shape))
 
 
 @functools.cache
-def _plugin(device_count: int) -> object:
-    return pjrt.plugin(device_count, programs, internals.stablehlo_version())
+def _plugin(device_count: int, process_count: int) -> object:
+    topology = pjrt.Topology.of_one_process(device_count)
+    if process_count > 1:
+        from thunkwright.jax import processes  # only a job of several pays for the import
+
+        topology = processes.join(internals.process_id(), process_count, device_count)
+    return pjrt.plugin(topology, programs, internals.stablehlo_version())
 
 
 def _device_count() -> int:

@@ -1,5 +1,7 @@
 """Kernels for collectives, and Python functions for the other ops that reach beyond their device."""
 
+import functools
+import hashlib
 import zlib
 from collections.abc import Sequence
 
@@ -10,26 +12,27 @@ from thunkwright.codegen.values import Value
 from thunkwright.errors import UnsupportedError
 from thunkwright.ir import Instr, Module, Shape, ops
 from thunkwright.ir.dtypes import S64, U32
-from thunkwright.ir.groups import DeviceGrid
+from thunkwright.ir.groups import DeviceGrid, Groups
 from thunkwright.ir.ops.collectives import kind_of
-from thunkwright.runtime.core.language import WORD, Procedure, call, memory, symbol
+from thunkwright.runtime.core.language import WORD, Procedure, call
 from thunkwright.runtime.devices import messages
 from thunkwright.runtime.devices.in_python import in_python
-from thunkwright.runtime.devices.messages import Exchange, Flow, Link, Peers
+from thunkwright.runtime.devices.links import Exchange, Flow, Link, Pattern, Role, current_link
 from thunkwright.scheduling.buffers.steps import Buffer, Compute, View
 from thunkwright.thunks.emitter import Call
 
-_NATIVE = (ops.AllGather, ops.AllToAll, ops.CollectivePermute, ops.CollectiveBroadcast)
+_PATTERNS: dict[type[ops.Op], Pattern] = {
+    ops.AllGather: Pattern.GATHER,
+    ops.AllToAll: Pattern.ALL_TO_ALL,
+    ops.CollectiveBroadcast: Pattern.BROADCAST,
+    ops.CollectivePermute: Pattern.PERMUTE,
+}
 _IN_PYTHON = (ops.RaggedAllToAll, ops.CollectiveMetadata, ops.Send, ops.Infeed, ops.Outfeed)
-
-
-def _link(frame: Frame) -> Value:
-    return call(frame.fn, "pthread_getspecific", memory(symbol(frame.fn, messages.LINK_KEY_SYMBOL), U32)[0])
 
 
 def _kernel(name: str, *steps: Procedure) -> Kernel:
     def body(frame: Frame) -> None:
-        words = _link(frame), frame.arguments, len(steps) == 1, frame.run
+        words = current_link(frame.fn), frame.arguments, len(steps) == 1, frame.run
         for step in steps:
             call(frame.fn, messages.SYMBOL_PREFIX + step.routine.name, *words[: step.arity])
 
@@ -38,7 +41,7 @@ def _kernel(name: str, *steps: Procedure) -> Kernel:
 
 def _number_kernel(field: str) -> Kernel:
     def body(frame: Frame) -> None:
-        frame.argument(0, U32)[0] = getattr(Link(_link(frame)), field).to(U32)
+        frame.argument(0, U32)[0] = getattr(Link(current_link(frame.fn)), field).to(U32)
 
     return Kernel(f"{field}_id", body)
 
@@ -56,11 +59,12 @@ class DeviceEmitter:
         order = [(x.name, x.shape) for x in module.instructions() if isinstance(x.op, ops.Collective | ops.Start)]
         self._program = zlib.crc32(repr(order).encode())
         self._exchanges = 0
+        self._roles = functools.cache(self._role_table)  # it grows with the devices, so collectives share it
 
     @staticmethod
     def number(frame: Frame) -> Value:
         """Of the running device. A program that runs alone has no link, and is device 0."""
-        link, number = Link(_link(frame)), frame.fn.variable(frame.fn.index(0))
+        link, number = Link(current_link(frame.fn)), frame.fn.variable(frame.fn.index(0))
         with frame.fn.when(link.address.ne(0)):
             number.set(link.number)
         return number.get()
@@ -80,44 +84,77 @@ class DeviceEmitter:
         outputs = run.outputs[len(run.inputs) - 1 if isinstance(op, ops.Send) else kept :]
         if isinstance(plain, _IN_PYTHON):
             return [Call(in_python(instr), run.inputs, outputs)]
-        if not isinstance(plain, _NATIVE) or getattr(plain, "dimensions", (0,)) != (0,):
+        if (
+            not isinstance(plain, ops.Collective)
+            or type(plain) not in _PATTERNS
+            or getattr(plain, "dimensions", (0,)) != (0,)
+        ):
             raise UnsupportedError(
                 f"the cpu backend has no code for {op.opcode} ({instr.name})",
                 location=instr.location,
                 remedy="if passes are disabled, enable expand_to_data_movement",
             )
-        inputs = [self._exchange(instr, plain, run.inputs, outputs), *run.inputs]
+        pattern, groups = _PATTERNS[type(plain)], plain.device_groups(self._grid)
+        inputs = [self._exchange(instr, pattern, groups, run.inputs), self._roles(pattern, groups), *run.inputs]
         if isinstance(op, ops.Start):
             self._started[instr] = Call(_START, inputs, outputs)
             return [self._started[instr]]
         return [Call(_WHOLE, inputs, outputs)]
 
-    def _exchange(self, instr: Instr, op: ops.Collective, inputs: Sequence[View], outputs: Sequence[View]) -> View:
-        groups = op.device_groups(self._grid)
+    def _exchange(self, instr: Instr, pattern: Pattern, groups: Groups, operands: Sequence[View]) -> View:
         flows: list[int] = []
-        for number, x in enumerate(inputs, 1):
-            size = x.buffer.size // len(groups[0]) if isinstance(op, ops.AllToAll) else x.buffer.size
-            stride = size if isinstance(op, ops.AllToAll) else 0
-            flows += Flow.pack(operand=number, result=number + len(inputs), piece_bytes=size, stride=stride)
-
-        peers, members = np.zeros((self._grid.devices, 2, Peers.size // WORD), np.int64), list[int]()
-        first_member = Exchange.size + WORD * (len(flows) + peers.size)
-        for group in groups:
-            senders = group[:1] if isinstance(op, ops.CollectivePermute | ops.CollectiveBroadcast) else group
-            receivers = group[1:] if isinstance(op, ops.CollectivePermute) else group
-            for side, (devices, others) in enumerate([(senders, receivers), (receivers, senders)]):
-                peers[list(devices), side] = Peers.pack(members=first_member + WORD * len(members), count=len(others))
-                members += others
-
+        for number, x in enumerate(operands, messages.FIRST_OPERAND):
+            size = x.buffer.size // len(groups[0]) if pattern == Pattern.ALL_TO_ALL else x.buffer.size
+            stride = size if pattern == Pattern.ALL_TO_ALL else 0
+            flows += Flow.pack(operand=number, result=number + len(operands), piece_bytes=size, stride=stride)
         self._exchanges += 1
         header = Exchange.pack(
-            tag=1 + (self._program + self._exchanges) % (messages.TAGS - 1),
-            label=first_member + WORD * len(members),
-            flows=Exchange.size,
-            flow_count=len(inputs),
-            peers=Exchange.size + WORD * len(flows),
+            tag=self._program + self._exchanges,
+            label=Exchange.size + WORD * len(flows),
+            pattern=pattern,
+            flow_count=len(operands),
         )
         label = f"{kind_of(instr)} {instr.name.removesuffix('.start')}".encode()
-        text = np.frombuffer(label + bytes(WORD - len(label) % WORD), np.int64)
-        table = np.concatenate([header, flows, peers.ravel(), members, text], dtype=np.int64)
-        return View(Buffer(table.nbytes, "constant", table), Shape(S64, table.shape))
+        return _constant([*header, *flows, *np.frombuffer(label + bytes(WORD - len(label) % WORD), np.int64)])
+
+    def _role_table(self, pattern: Pattern, groups: Groups) -> View:
+        count = self._grid.devices
+        roles, members = _roles_in_permute(groups, count) if pattern == Pattern.PERMUTE else _roles(pattern, groups)
+        words: list[int] = []
+        for role in (roles.get(device, {}) for device in range(count)):
+            words += Role.pack(**role | {"members": count * Role.size + WORD * role.get("members", 0)})
+        return _constant(words + members)
+
+
+# The fields of each device's `Role`, and the list of members. Here `members` is a position in that list.
+_Roles = tuple[dict[int, dict[str, int]], list[int]]
+
+
+def _roles(pattern: Pattern, groups: Groups) -> _Roles:
+    roles, members = {}, list[int]()
+    for group in groups:
+        senders = 1 if pattern == Pattern.BROADCAST else len(group)
+        shared = {"members": len(members), "member_count": len(group), "group_key": _key_of(group)}
+        for position, device in enumerate(group):
+            targets = len(group) if position < senders else 0
+            roles[device] = shared | {"position": position, "source_count": senders, "target_count": targets}
+        members += group
+    return roles, members
+
+
+def _roles_in_permute(pairs: Groups, device_count: int) -> _Roles:
+    """A device's source and target are two devices, so the members are simply all of them."""
+    roles: dict[int, dict[str, int]] = {}
+    for source, target in pairs:
+        roles.setdefault(source, {}).update(first_target=target, target_count=1)
+        roles.setdefault(target, {}).update(first_source=source, source_count=1)
+    return roles, list(range(device_count))
+
+
+def _key_of(group: Sequence[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(tuple(group)).encode(), digest_size=WORD).digest(), signed=True)
+
+
+def _constant(words: Sequence[int]) -> View:
+    table = np.array(words, np.int64)
+    return View(Buffer(table.nbytes, "constant", table), Shape(S64, table.shape))

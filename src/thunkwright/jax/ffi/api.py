@@ -19,7 +19,7 @@ from thunkwright.runtime.core.language import (
     memory,
     symbol,
 )
-from thunkwright.runtime.devices.messages import Link
+from thunkwright.runtime.devices.links import Link
 
 RUN_COUNT_SYMBOL = "thunkwright_ffi_run_count"
 

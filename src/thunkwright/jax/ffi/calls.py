@@ -18,7 +18,7 @@ from thunkwright.jax.ffi.structs import (
 )
 from thunkwright.runtime.core import driver, system
 from thunkwright.runtime.core.language import WORD, Procedure, Word, c_string, call, leave_if, memory, symbol
-from thunkwright.runtime.devices.messages import current_link
+from thunkwright.runtime.devices.links import current_link
 
 MESSAGE_KEY_SYMBOL = "thunkwright_ffi_message_key"  # a pthread key for the message of the thread's last failure
 

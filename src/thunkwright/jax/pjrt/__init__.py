@@ -2,5 +2,6 @@
 
 from thunkwright.jax.pjrt.client import plugin
 from thunkwright.jax.pjrt.program import MEMORY_KINDS, Program
+from thunkwright.jax.pjrt.topology import Topology
 
-__all__ = ["MEMORY_KINDS", "Program", "plugin"]
+__all__ = ["MEMORY_KINDS", "Program", "Topology", "plugin"]

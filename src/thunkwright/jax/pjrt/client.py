@@ -1,11 +1,13 @@
 """The client: its devices, its table of functions, and what Python does for it."""
 
+import bisect
 import ctypes
 import os
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,9 +31,11 @@ from thunkwright.jax.pjrt.core.handles import (
 )
 from thunkwright.jax.pjrt.loaded import LoadedProgram
 from thunkwright.jax.pjrt.program import MEMORY_KINDS, Compiler, Program
-from thunkwright.jax.pjrt.records import Arena, Record, words_at
+from thunkwright.jax.pjrt.records import Arena, Record, object_at, words_at
+from thunkwright.jax.pjrt.topology import Topology
 from thunkwright.runtime import host
 from thunkwright.runtime.core.language import WORD, Procedure
+from thunkwright.runtime.devices.starting import ClusterState
 from thunkwright.support import provenance
 
 _PLATFORM = "cpu"  # libraries take any other name for an accelerator's, or refuse it
@@ -45,28 +49,32 @@ _VERSION_BYTES = 24
 _USUAL_RANKS = 12
 
 
-def plugin(device_count: int, compiler: Compiler, stablehlo_version: Sequence[int]) -> object:
+def plugin(topology: Topology, compiler: Compiler, stablehlo_version: Sequence[int]) -> object:
     """A `pjrt_c_api` capsule. Programs are sent to the compiler in the given version of StableHLO."""
-    client = _Client(device_count, compiler, stablehlo_version)
+    client = _Client(topology, compiler, stablehlo_version)
     host.add_reference(client)  # buffers are destroyed after the interpreter's modules are
     return client.capsule
 
 
 class _Client:
-    def __init__(self, device_count: int, compiler: Compiler, stablehlo_version: Sequence[int]) -> None:
+    def __init__(self, topology: Topology, compiler: Compiler, stablehlo_version: Sequence[int]) -> None:
         self._compiler, self._arena, self._serve = compiler, Arena(), self.serve
-        arena = self._arena
-        devices = [self._device(number) for number in range(device_count)]
-        self._devices = [device for device, _ in devices]
+        arena, self._topology = self._arena, topology
+        self._devices = list(map(self._device, range(len(topology.processes))))
+        own_ids = topology.own_among(range(len(self._devices)))
+        memories = [memory for id_ in own_ids for memory in self._add_memories(Record(Device, self._devices[id_]))]
         state = arena.record(
             Plugin,
             serve=id(self._serve),
             attributes=arena.array(arena.named_value("stablehlo_current_version", list(stablehlo_version))),
             attribute_count=1,
             devices=arena.array(self._devices),
-            device_count=device_count,
-            memories=arena.array(memory for _, memories in devices for memory in memories),
-            memory_count=device_count * len(MEMORY_KINDS),
+            device_count=len(self._devices),
+            process=topology.own_process,
+            own_devices=arena.array(self._devices[id_] for id_ in own_ids),
+            own_device_count=len(own_ids),
+            memories=arena.array(memories),
+            memory_count=len(memories),
             row_major=arena.array(orders.record(Layout.row_major(rank)) for rank in range(_USUAL_RANKS)),
             row_major_count=_USUAL_RANKS,
             ready=arena.record(Event, outcome=arena.data(pack_outcome(Status.OK, "", owners=0))).address,
@@ -88,19 +96,21 @@ class _Client:
     def _without_gil(self, procedure: Procedure) -> Callable[[], None]:
         return ctypes.CFUNCTYPE(None)(self._address(procedure))
 
-    def _device(self, number: int) -> tuple[int, list[int]]:
-        """Its handle, and those of its memories."""
-        arena = self._arena
-        names = arena.sized(label=f"{_PLATFORM}:{number}", text=f"CpuDevice(id={number})")
-        device = arena.record(Device, id=number, **names)
-        memories = []
+    def _device(self, id_: int) -> int:
+        processes, names = self._topology.processes, {"label": f"{_PLATFORM}:{id_}", "text": f"CpuDevice(id={id_})"}
+        place = {"process": processes[id_], "local_id": id_ - bisect.bisect_left(processes, processes[id_])}
+        return self._arena.record(Device, id=id_, **place, **self._arena.sized(**names)).address
+
+    def _add_memories(self, device: Record) -> list[int]:
+        """To one of this process. Gives their handles."""
+        arena, memories = self._arena, []
         for kind_id, kind in enumerate(MEMORY_KINDS):
-            id_, (short, long) = number * len(MEMORY_KINDS) + kind_id, _MEMORY_NAMES[kind]
-            label = f"{long}(id={id_}, process_index=0, client={_PLATFORM})"
+            id_, (short, long) = device["id"] * len(MEMORY_KINDS) + kind_id, _MEMORY_NAMES[kind]
+            label = f"{long}(id={id_}, process_index={device['process']}, client={_PLATFORM})"
             names = arena.sized(kind=kind, text=f"{short}_{id_}", label=label)
             memories.append(arena.record(Memory, id=id_, kind_id=kind_id, device=device.address, **names).address)
         device.set(memories=arena.array(memories), memory_count=len(memories), default_memory=memories[0])
-        return device.address, memories
+        return memories
 
     def _entries(self, names: Sequence[str]) -> list[int]:
         return [self._address(table.ENTRIES.get(name, table.unimplemented)) if name else 0 for name in names]
@@ -137,11 +147,24 @@ class _Client:
             return pack_outcome(_status(error), _message(error), owners=1)
         return b""
 
-    def execute(self, address: int, blocks: int) -> None:
+    def execute(self, address: int, scratch: int) -> None:
         call = Record(Call, address)
-        LoadedProgram.behind(call["loaded"]).execute(call, blocks)
+        LoadedProgram.behind(call["loaded"]).execute(call, scratch)
 
-    def fail(self, message: int, _: int) -> None:
+    def make_cluster(self, loaded: int, found: int) -> None:
+        spread = LoadedProgram.behind(loaded).spread
+        assert spread
+        words_at(found)[0] = spread.new_cluster()
+
+    def recover_cluster(self, cluster: int, _: int) -> None:
+        _cluster_at(cluster).recover()
+
+    def refuse_cluster(self, cluster: int, _: int) -> None:
+        raise _cluster_at(cluster).routes.connection.refusal()
+
+    def fail(self, message: int, cluster: int) -> None:
+        if cluster and (errors := _cluster_at(cluster).errors):
+            raise errors[0]
         host.raise_failure(ctypes.string_at(message))
 
     def compile(self, address: int, _: int) -> None:
@@ -154,7 +177,7 @@ class _Client:
 
     def _load(self, program: Program, args: Record) -> None:
         self._require_devices(max(program.devices) + 1)
-        loaded = LoadedProgram(program, self._devices)
+        loaded = LoadedProgram(program, self._topology, self._devices)
         host.add_reference(loaded)  # until the client destroys the handle
         args.set(executable=loaded.handle)
 
@@ -189,6 +212,10 @@ class _Client:
 
     def find_row_major(self, rank: int, found: int) -> None:
         words_at(found)[0] = orders.record(Layout.row_major(rank))
+
+
+def _cluster_at(address: int) -> Any:
+    return object_at(Record(ClusterState, address)["python_object"])
 
 
 def _is_interruption(error: BaseException) -> bool:

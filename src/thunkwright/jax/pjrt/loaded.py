@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,14 +16,21 @@ from thunkwright.jax.pjrt.core.execute import LONGEST_INLINE_NS
 from thunkwright.jax.pjrt.core.handles import Loaded, Result
 from thunkwright.jax.pjrt.program import MEMORY_KINDS, Order, Program
 from thunkwright.jax.pjrt.records import Arena, Record, object_at, words_at
+from thunkwright.jax.pjrt.topology import Topology
 from thunkwright.runtime import host
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, CallPlan, Leaf
 from thunkwright.runtime.core.language import WORD
+from thunkwright.runtime.linked import aligned
 from thunkwright.support import cancelling
+
+if TYPE_CHECKING:
+    from thunkwright.jax.pjrt.spread import Spread
+
+_CACHE_LINE_PAIR = 128  # which two devices should not share
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, device_handles: Sequence[int]) -> None:
+    def __init__(self, program: Program, topology: Topology, device_handles: Sequence[int]) -> None:
         self._program, self._arena = program, Arena()
         signature = program.executable._signature
         result = signature.result or program.executable.module.entry.root.shape
@@ -33,16 +41,21 @@ class LoadedProgram:
         arena, results = self._arena, list(map(_logical, self._results, result_orders))
         kinds = program.result_memory_kinds or MEMORY_KINDS[:1] * len(results)
         kind_names = {kind: arena.data(kind.encode()) for kind in set(kinds)}
-        plan = host.start().plan_of(program.executable.__call__) if len(program.devices) == 1 else 0
-        leaves_end = LEAVES_OFFSET + len(program.devices) * (len(self._parameters) + len(results)) * WORD
+        self._own = topology.own_among(program.devices)
+        self.spread = _spread(program, topology)
+        plan = host.start().plan_of((self.spread.executable.one if self.spread else program.executable).__call__)
+        leaves_end = LEAVES_OFFSET + (len(self._parameters) + len(results)) * WORD
+        self._scratch_bytes = aligned(Record(CallPlan, plan)["scratch_bytes"] if plan else leaves_end, _CACHE_LINE_PAIR)
+        logical_ids = (divmod(position, self._partitions) for position in self._own)
         self.handle = arena.record(
             Loaded,
             python_object=id(self),
             owners=1,
             plan=plan,
-            is_pure=program.is_pure,
+            shelf=self.spread.shelf if self.spread and plan else 0,
+            is_pure=program.is_pure and bool(self._own) and not (self.spread and self.spread.involves_other_processes),
             last_nanoseconds=LONGEST_INLINE_NS,
-            scratch_bytes=Record(CallPlan, plan)["scratch_bytes"] if plan else leaves_end,
+            scratch_bytes=self._scratch_bytes,
             parameter_bytes=arena.array(shape.bytes for shape in self._parameters),
             parameter_orders=arena.array(
                 map(orders.of_buffer, program.parameter_orders or [()] * len(self._parameters))
@@ -54,9 +67,9 @@ class LoadedProgram:
             result_count=len(results),
             replicas=program.replicas,
             partitions=self._partitions,
-            devices=arena.array(device_handles[id_] for id_ in program.devices),
-            device_count=len(program.devices),
-            logical_ids=arena.array(itertools.chain(*np.ndindex(program.replicas, self._partitions)), np.int32),
+            devices=arena.array(device_handles[program.devices[position]] for position in self._own),
+            device_count=len(self._own),
+            logical_ids=arena.array(itertools.chain(*logical_ids), np.int32),
             result_types=arena.array((TYPE_CODES[shape.dtype] for shape in results), np.int32),
             result_dims=arena.array(size for shape in results for size in shape.dims),
             result_ranks=arena.array(shape.rank for shape in results),
@@ -80,19 +93,18 @@ class LoadedProgram:
             memory_kind=MEMORY_KINDS.index(memory_kind),
         )
 
-    def execute(self, call: Record, blocks_address: int) -> None:
-        """Run on the blocks of the arguments, and put the blocks of the results after them."""
-        pool, blocks, places = host.start(), words_at(blocks_address), itertools.count()
-        arguments = [
-            [pool.share_block(leaf, blocks[next(places)]) for leaf in self._leaves] for _ in self._program.devices
-        ]
+    def execute(self, call: Record, scratch: int) -> None:
+        """For each device, run on the blocks of the arguments, and put the blocks of the results after them."""
+        pool = host.start()
+        parts = [words_at(scratch + n * self._scratch_bytes + LEAVES_OFFSET) for n in range(len(self._own))]
+        arguments = [[pool.share_block(leaf, blocks[n]) for n, leaf in enumerate(self._leaves)] for blocks in parts]
         if self._program.take_callbacks and call["context"]:
             self._program.take_callbacks(_callbacks(words_at(call["context"])[0]))
         with cancelling.watched_by(functools.partial(_end_if_cancelled, call)):
-            results = self._program.executable.run_replicated(arguments)
-        for result in results:
-            for array in result if isinstance(result, tuple) else (result,):
-                blocks[next(places)] = pool.take_block(array)
+            results = self.spread.run(arguments) if self.spread else self._program.executable.run_replicated(arguments)
+        for blocks, result in zip(parts, results, strict=True):
+            for n, array in enumerate(result if isinstance(result, tuple) else (result,), len(self._leaves)):
+                blocks[n] = pool.take_block(array)
 
     @functools.cached_property
     def _leaves(self) -> list[int]:
@@ -140,6 +152,14 @@ class LoadedProgram:
         start = Args.words["first"]
         figures = figures[: args["own_size"] // WORD - start]
         words_at(args.address)[start : start + len(figures)] = figures
+
+
+def _spread(program: Program, topology: Topology) -> "Spread | None":
+    if len(program.devices) == 1:
+        return None
+    from thunkwright.jax.pjrt.spread import Spread  # only a program on several devices pays for the import
+
+    return Spread(program, topology)
 
 
 def _callbacks(address: int) -> list[object]:

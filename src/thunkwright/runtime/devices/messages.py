@@ -1,208 +1,140 @@
-"""Native code that moves the bytes of collectives, between threads or through MPI.
+"""Native code that moves the bytes of collectives.
 
-Every collective is a set of messages between pairs of devices. `start` posts them and `finish` waits for them. The
-messages from one device to another match in the order of posting, which is the same everywhere since all run one
-schedule. Reductions are ordinary kernels, so this code knows no element types.
+`start` posts a collective's messages, and `finish` waits for them. A group with each member in a process of its own
+uses one of MPI's collectives. In any other, each member sends to each. The messages from one device to another match in
+the order of posting, which is the same everywhere since all run one schedule. Reductions are ordinary kernels, so this
+code knows no element types.
 """
 
 import ctypes
 import functools
 from collections.abc import Callable
-from enum import IntEnum
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.native import jit, symbols
 from thunkwright.codegen.native.linker import Library
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.ir.dtypes import S32, S64, U32
-from thunkwright.runtime.core import processor, system
+from thunkwright.runtime.core import driver, processor, system
 from thunkwright.runtime.core.driver import DriverState
-from thunkwright.runtime.core.language import (
-    WORD,
-    AtomicField,
-    Field,
-    Procedure,
-    Struct,
-    Word,
-    as_int,
-    call,
-    leave_if,
-    memory,
-    symbol,
+from thunkwright.runtime.core.language import Procedure, as_int, c_string, call, leave_if, memory
+from thunkwright.runtime.devices import mpi_calls, rings
+from thunkwright.runtime.devices.links import (
+    THIS_PROCESS,
+    WATCH_SECONDS,
+    WHOLE_GROUP,
+    Exchange,
+    Fault,
+    Flow,
+    Link,
+    Message,
+    Role,
 )
+from thunkwright.runtime.devices.mpi_calls import Group, Mpi
 from thunkwright.target import find_target
 
 SYMBOL_PREFIX = "devices."
-TAGS = 32767  # MPI promises no more. This one itself is left to Python
 LARGEST_MESSAGE = 1 << 30  # MPI counts in an `int`
-WATCH_SECONDS = 0.02
+EXCHANGE_ARGUMENT, ROLES_ARGUMENT, FIRST_OPERAND = range(3)  # of a collective's kernel
 
-_RING = 64
 _SPIN_NS = 20_000  # before a waiting device lets others have its core
 _YIELD_NS = 1_000_000  # before it naps
 _NAP_MICROSECONDS = 50
-_MOVER_NAP_MICROSECONDS = 500  # each time that it wakes, it takes some 20 from a core that computes
-_STATUS_WORDS = 8  # room for any MPI_Status
 
 
-class Fault(IntEnum):
-    NONE = 0
-    MISMATCH = 1
-    MPI = 2
-    MEMORY = 3
-
-
-class Exchange(Struct):
-    """A constant that describes one collective. Positions in it are counted in bytes from its start."""
-
-    tag = Field()
-    label = Field()  # the position of a C string
-    flows = Field()
-    flow_count = Field()
-    peers = Field()  # the position of two `Peers` for each device: its targets and its sources
-
-
-class Peers(Struct):
-    members = Field()
-    count = Field()
-
-
-class Flow(Struct):
-    """One operand and its result. Source j fills piece j of the result. With no source, the result is zeros."""
-
-    operand = Field()  # these two number the kernel's arguments
-    result = Field()
-    piece_bytes = Field()
-    stride = Field()  # between what goes to one target and to the next
-
-
-class Link(Struct, alignment=128):
-    """One device's end of things."""
-
-    number = Field()
-    replica = Field()
-    partition = Field()
-    devices = Field()
-    pairs = Field()  # in one process: a `Pair` for each source and target
-    largest_message = Field()
-    first = Field()  # of the unfinished messages, in order
-    last = Field()
-    watch = Field()  # Python: called now and then during a wait, which it can end by raising
-    stopped = AtomicField()
-    busy = AtomicField()  # not zero while messages may move, which they do not begin to once `stopped` is set
-    in_flight = AtomicField()  # collectives between their start and their done
-    idle_since = Field()  # these four are for `watch`
-    awaited = Field()
-    fault = Field()
-    other_exchange = Field()  # that the peer has posted, in a mismatch
-    communicator = Field()  # the rest is MPI's
-    byte_type = Field()
-    any_source = Field()
-    isend = Field()
-    irecv = Field()
-    test = Field()
-    iprobe = Field()
-    cancel = Field()
-
-
-class Message(Struct):
-    next = Field()
-    exchange = Field()
-    is_send = Field()
-    peer = Field()
-    data = Field()
-    bytes = Field()
-    turn = Field()  # its number among the messages of its pair, or else its MPI_Request
-
-
-class Pair(Struct, alignment=128):
-    """A ring of the sends that one thread offers to another, which copies from them."""
-
-    offered = AtomicField()
-    sends = Field()
-    taken = AtomicField(at=128)
-    receives = Field()
-    ring = Field(at=256)
-    ring_end = Field(at=256 + (_RING - 1) * WORD)
-
-    def place(self, turn: Value) -> Value:
-        return self.address + (Pair.words["ring"] + (turn & (_RING - 1))) * WORD
-
-
-def _pair(link: Link, message: Message) -> Pair:
-    me, peer, is_send = link.number, message.peer, message.is_send.ne(0)
-    return Pair.item(link.pairs, select(is_send, me * link.devices + peer, peer * link.devices + me))
-
-
-def _request(message: Message) -> Value:
-    return message.address + Message.words["turn"] * WORD
-
-
-def _call_mpi(link: Link, function: Value, *arguments: Word) -> None:
-    fn = function.fn
-    with fn.when(as_int(call(fn, function, *arguments)).ne(0), rare=True):
-        link.fault = Fault.MPI
+@Procedure
+def new_message(fn: Function, address: Value, exchange: Value, peer: Value, data: Value, size: Value) -> Value:
+    """It is the link's last. Null without memory."""
+    link, message = Link(address), Message(call(fn, "calloc", 1, Message.size))
+    with fn.when(message.address.eq(0), rare=True):
+        link.fault = Fault.MEMORY
+        fn.leave(fn.index(0))
+    message.exchange, message.peer, message.data, message.bytes = exchange, peer, data, size
+    memory(select(link.first.eq(0), link.address_of("first"), link.last))[0] = message.address
+    link.last = message.address
+    return message.address
 
 
 @Procedure
 def post(fn: Function, address: Value, exchange: Value, is_send: Value, peer: Value, data: Value, size: Value) -> None:
-    link = Link(address)
-    with fn.loop(0, size, link.largest_message) as offset:
-        message = Message(call(fn, "calloc", 1, Message.size))
-        with fn.when(message.address.eq(0), rare=True):
-            link.fault = Fault.MEMORY
-            fn.leave(fn.index(0))
-        message.exchange, message.is_send, message.peer = exchange, is_send, peer
-        message.data, message.bytes = data + offset, intrinsic("smin", size - offset, link.largest_message)
-        memory(select(link.first.eq(0), address + Link.words["first"] * WORD, link.last))[0] = message.address
-        link.last = message.address
-        with fn.when(link.pairs.ne(0)):
-            counter = memory(_pair(link, message).address)
-            position = select(is_send.ne(0), fn.index(Pair.words["sends"]), Pair.words["receives"])
-            message.turn = counter[position]
-            counter[position] = message.turn + 1
-        with fn.when(link.pairs.eq(0)):
-            what = message.data, message.bytes, link.byte_type, peer, Exchange(exchange).tag, link.communicator
-            _call_mpi(link, select(is_send.ne(0), link.isend, link.irecv), *what, _request(message))
+    link, message = Link(address), Message(new_message(fn, address, exchange, peer, data, size))
+    leave_if(message.address.eq(0))
+    message.is_send = is_send
+    is_near = link.place_of(peer).rank.eq(THIS_PROCESS)
+    with fn.when(is_near):
+        rings.post(link, message)
+    with fn.when(~is_near):
+        mpi_calls.post(link, message)
 
 
 @Procedure
-def advance(fn: Function, address: Value, message_address: Value) -> Word:
-    """Do what can be done for a message without waiting. Not zero once it is finished."""
-    link, message = Link(address), Message(message_address)
-    with fn.when(link.pairs.eq(0)):
-        flag, status = fn.stack(S32, 1), fn.stack(S64, _STATUS_WORDS)
-        flag[0] = 0
-        _call_mpi(link, link.test, _request(message), flag.address, status.address)
-        fn.leave((flag[0].ne(0) & link.fault.eq(0)).to(S64))
-    pair, turn = _pair(link, message), message.turn
-    with fn.when(message.is_send.ne(0)):
-        with fn.when(pair.offered.load().eq(turn) & (turn - pair.taken.load() < _RING)):
-            memory(pair.place(turn))[0] = message_address
-            pair.offered.store(turn + 1)
-            link.idle_since = 0
-        fn.leave((pair.taken.load() > turn).to(S64))
-    leave_if(pair.taken.load().ne(turn) | (pair.offered.load() <= turn))
-    sent = Message(memory(pair.place(turn))[0])
-    with fn.when(sent.exchange.ne(message.exchange), rare=True):
-        link.fault, link.awaited, link.other_exchange = Fault.MISMATCH, message_address, sent.exchange
-        fn.leave(fn.index(0))
-    call(fn, "memcpy", message.data, sent.data, message.bytes)
-    pair.taken.store(turn + 1)
-    return 1
+def post_between_peers(fn: Function, address: Value, arguments: Value, flow_address: Value) -> None:
+    link, buffers, flow = Link(address), memory(arguments), Flow(flow_address)
+    role, size = _role(link, arguments), flow.piece_bytes
+    members = memory(buffers[ROLES_ARGUMENT] + role.members)
+    with fn.when(role.source_count.eq(0)):
+        call(fn, "memset", buffers[flow.result], 0, size)
+    receives = 0, role.first_source, role.source_count, buffers[flow.result], size
+    sends = 1, role.first_target, role.target_count, buffers[flow.operand], flow.stride
+    for is_send, first, count, data, stride in receives, sends:
+        with fn.loop(0, count) as turn, fn.loop(0, size, link.largest_message) as offset:
+            j = (turn + role.position) % count  # so that not all begin with the same device
+            part = data + j * stride + offset, intrinsic("smin", size - offset, link.largest_message)
+            post(fn, address, buffers[EXCHANGE_ARGUMENT], is_send, members[first + j], *part)
+
+
+@Procedure
+def post_to_group(fn: Function, address: Value, arguments: Value, flow_address: Value, group: Value) -> None:
+    link, buffers, flow = Link(address), memory(arguments), Flow(flow_address)
+    what = buffers[EXCHANGE_ARGUMENT], WHOLE_GROUP, buffers[flow.result], flow.piece_bytes
+    message = Message(new_message(fn, address, *what))
+    leave_if(message.address.eq(0))
+    mpi_calls.post_collective(link, message, Group(group), buffers[flow.operand], _role(link, arguments).position.eq(0))
+
+
+def _role(link: Link, arguments: Value) -> Role:
+    return Role.item(memory(arguments)[ROLES_ARGUMENT], link.number)
+
+
+def _post_checks(link: Link, arguments: Value) -> None:
+    """MPI would match any two collectives. So each member also sends the next an empty message with this one's tag."""
+    buffers, role = memory(arguments), _role(link, arguments)
+    members, count = memory(buffers[ROLES_ARGUMENT] + role.members), role.member_count
+    for is_send, step in (0, count - 1), (1, 1):
+        neighbour = members[(role.position + step) % count]
+        post(arguments.fn, link.address, buffers[EXCHANGE_ARGUMENT], is_send, neighbour, 0, 0)
+
+
+@Procedure
+def find_group(fn: Function, address: Value, arguments: Value, run: Value) -> Value:
+    """Null if the collective has no communicator of its own."""
+    link, buffers, role = Link(address), memory(arguments), _role(Link(address), arguments)
+    leave_if(link.mpi.eq(0) | (role.member_count < 2))
+    group = fn.variable(link.groups)
+    with fn.repeat() as stop_if:
+        with fn.when(group.get().eq(0), rare=True):
+            link.exchange, link.roles, link.role = buffers[EXCHANGE_ARGUMENT], buffers[ROLES_ARGUMENT], role.address
+            call_python(fn, address, run, link.join)
+            leave_if(DriverState(run).stopped.ne(0))
+            group.set(link.groups)
+        stop_if(Group(group.get()).group_key.eq(role.group_key))
+        group.set(Group(group.get()).next)
+    return select(Group(group.get()).has_communicator.ne(0), group.get(), 0)
 
 
 @Procedure
 def progress(fn: Function, address: Value, exchange: Value) -> Value:
     """Advance every message. Returns one of `exchange` that is still unfinished, or null."""
     link = Link(address)
-    place, unfinished = fn.variable(address + Link.words["first"] * WORD), fn.variable(fn.index(0))
+    place, unfinished = fn.variable(link.address_of("first")), fn.variable(fn.index(0))
     link.busy.add(1)
     with fn.repeat() as stop_if:
         message, finished = Message(memory(place.get())[0]), fn.variable(fn.index(0))
         stop_if(message.address.eq(0))
         with fn.when(link.stopped.load().eq(0) & link.fault.eq(0)):
-            finished.set(advance(fn, address, message.address))
+            advance = select(
+                message.pair.ne(0), rings.advance_in_ring.address(fn), mpi_calls.advance_in_mpi.address(fn)
+            )
+            finished.set(call(fn, advance, address, message.address))
         with fn.when(finished.get().eq(0)):
             is_first = unfinished.get().eq(0) & message.exchange.eq(exchange)
             unfinished.set(select(is_first, message.address, unfinished.get()))
@@ -217,35 +149,35 @@ def progress(fn: Function, address: Value, exchange: Value) -> Value:
 
 
 @Procedure
-def start(fn: Function, address: Value, arguments: Value, overlaps: Value) -> None:
-    """Argument 0 is an `Exchange`. With `overlaps`, kernels will run before `finish` does."""
-    link, buffers = Link(address), memory(arguments)
-    exchange = Exchange(buffers[0])
-    targets, sources = (Peers.item(exchange.address + exchange.peers, 2 * link.number + side) for side in (0, 1))
+def start(fn: Function, address: Value, arguments: Value, overlaps: Value, run: Value) -> None:
+    """With `overlaps`, kernels will run before `finish` does."""
+    link, exchange = Link(address), Exchange(memory(arguments)[EXCHANGE_ARGUMENT])
+    group = find_group(fn, address, arguments, run)
+    leave_if(DriverState(run).stopped.ne(0))
+    with fn.when(group.ne(0)):
+        _post_checks(link, arguments)
     with fn.loop(0, exchange.flow_count) as number:
-        flow = Flow.item(exchange.address + exchange.flows, number)
-        size, operand, result = flow.piece_bytes, buffers[flow.operand], buffers[flow.result]
-        with fn.when(sources.count.eq(0)):
-            call(fn, "memset", result, 0, size)
-        for is_send, peers, data, stride in ((0, sources, result, size), (1, targets, operand, flow.stride)):
-            with fn.loop(0, peers.count) as turn:
-                j = (turn + link.number) % peers.count  # so that not all begin with the same device
-                peer = memory(exchange.address + peers.members)[j]
-                post(fn, address, exchange.address, is_send, peer, data + j * stride, size)
+        flow = Flow.item(exchange.address + Exchange.size, number)
+        suits_group = group.ne(0) & (flow.piece_bytes > 0) & (flow.piece_bytes <= link.largest_message)
+        with fn.when(suits_group):
+            post_to_group(fn, address, arguments, flow.address, group)
+        with fn.when(~suits_group):
+            post_between_peers(fn, address, arguments, flow.address)
     with fn.when(overlaps.ne(0)):
         progress(fn, address, 0)
-        with fn.when(link.in_flight.add(1).eq(1) & link.pairs.eq(0)):
-            system.wake(link.in_flight.address)
+        with fn.when(link.mpi.ne(0)), fn.when(Mpi(link.mpi).in_flight.add(1).eq(1)):
+            system.wake(Mpi(link.mpi).in_flight.address)
 
 
 @Procedure
 def finish(fn: Function, address: Value, arguments: Value, overlaps: Value, run_address: Value) -> None:
     link, run, next_watch = Link(address), DriverState(run_address), fn.variable(fn.index(0))
-    with fn.when(overlaps.ne(0)):
-        link.in_flight.add(-1)
+    with fn.when(overlaps.ne(0) & link.mpi.ne(0)):
+        Mpi(link.mpi).in_flight.add(-1)
     link.idle_since = 0
     with fn.repeat():
-        awaited = progress(fn, address, memory(arguments)[0])
+        leave_if(run.stopped.ne(0))
+        awaited = progress(fn, address, memory(arguments)[EXCHANGE_ARGUMENT])
         leave_if(awaited.eq(0) & link.fault.eq(0))
         now = system.nanoseconds(fn)
         with fn.when(link.idle_since.eq(0)):
@@ -253,8 +185,7 @@ def finish(fn: Function, address: Value, arguments: Value, overlaps: Value, run_
             next_watch.set(now + int(WATCH_SECONDS * 1e9))
         with fn.when((now > next_watch.get()) | link.fault.ne(0) | link.stopped.load().ne(0), rare=True):
             link.awaited = select(link.fault.eq(Fault.MISMATCH), link.awaited, awaited)
-            _call_python(run, link.watch)
-            leave_if(run.stopped.ne(0))
+            call_python(fn, address, run_address, link.watch)
             next_watch.set(system.nanoseconds(fn) + int(WATCH_SECONDS * 1e9))
         idle = now - link.idle_since
         processor.relax(fn)
@@ -264,30 +195,23 @@ def finish(fn: Function, address: Value, arguments: Value, overlaps: Value, run_
             call(fn, "usleep", _NAP_MICROSECONDS)
 
 
-def _call_python(run: DriverState, function: Value) -> None:
-    """If it raises, the run ends with that exception."""
-    fn = function.fn
-    processor.swap_float_mode(run.callers_float_mode)
-    call(fn, "PyEval_RestoreThread", run.python_thread)
-    result = call(fn, "PyObject_CallNoArgs", function)
-    run.stopped = result.eq(0)
-    call(fn, "Py_DecRef", result)
-    run.python_thread = call(fn, "PyEval_SaveThread")
-    processor.swap_float_mode(run.float_mode)
-
-
 @Procedure
-def keep_moving(fn: Function, address: Value) -> None:
-    """A thread's whole life. MPI only moves data during its calls, and a kernel may run for long."""
-    link, flag, status = Link(address), fn.stack(S32, 1), fn.stack(S64, _STATUS_WORDS)
-    with fn.repeat():
-        system.sleep_while(link.in_flight.address, fn.index(0))
-        call(fn, "usleep", _MOVER_NAP_MICROSECONDS)
-        link.busy.add(1)
-        with fn.when(link.stopped.load().eq(0)):  # nothing has tag 0, so the probe always looks at the network
-            call(fn, link.iprobe, link.any_source, 0, link.communicator, flag.address, status.address)
-        link.busy.add(-1)
-        leave_if(link.stopped.load().ne(0))
+def call_python(fn: Function, address: Value, run_address: Value, function: Value) -> None:
+    """The run ends if the function raises or stops the link, and if Python itself has ended."""
+    run = DriverState(run_address)
+    with fn.when(as_int(call(fn, "Py_IsInitialized")).eq(0), rare=True):
+        run.stopped = 1
+        fn.leave(fn.index(0))
+    processor.swap_float_mode(run.callers_float_mode)
+    gil = call(fn, "PyGILState_Ensure")
+    result = call(fn, "PyObject_CallNoArgs", function)
+    with fn.when(result.eq(0)):
+        run.stopped = 1
+    with fn.when(result.ne(0) & Link(address).stopped.load().ne(0)):
+        driver.fail(run_address, c_string(fn, "the device was stopped"))
+    call(fn, "Py_DecRef", result)
+    call(fn, "PyGILState_Release", gil)
+    processor.swap_float_mode(run.float_mode)
 
 
 @Procedure
@@ -297,28 +221,14 @@ def abandon(fn: Function, address: Value) -> None:
     with fn.repeat() as stop_if:
         message = Message(link.first)
         stop_if(message.address.eq(0))
-        with fn.when(link.pairs.eq(0) & message.is_send.eq(0) & link.fault.eq(0)):
-            call(fn, link.cancel, _request(message))
+        can_be_cancelled = message.pair.eq(0) & message.is_send.eq(0) & message.peer.ne(WHOLE_GROUP)
+        with fn.when(can_be_cancelled & link.fault.eq(0)):
+            call(fn, Mpi(link.mpi).cancel, message.address_of("request"))
         link.first = message.next
         call(fn, "free", message.address)
 
 
-_EXPORTS = (start, finish, keep_moving, abandon)
-_libc = ctypes.CDLL(None)
-_libc.pthread_setspecific.argtypes = ctypes.c_ulong, ctypes.c_void_p
-_link_key = ctypes.c_ulong()  # as wide as macOS has it
-_libc.pthread_key_create(ctypes.byref(_link_key), None)
-LINK_KEY_SYMBOL = SYMBOL_PREFIX + "link_key"
-
-
-def current_link(fn: Function) -> Value:
-    """The link that `bind` gave to the running thread, or null."""
-    return call(fn, "pthread_getspecific", memory(symbol(fn, LINK_KEY_SYMBOL), U32)[0])
-
-
-def bind(link_address: int) -> None:
-    """Make the kernels that this thread runs use a link."""
-    _libc.pthread_setspecific(_link_key, link_address)
+_EXPORTS = (start, finish, abandon, mpi_calls.claim, mpi_calls.keep_moving)
 
 
 @functools.cache
@@ -330,13 +240,13 @@ def _library() -> Library:
     return library
 
 
-def from_python(procedure: Procedure) -> Callable[[int], object]:
+def from_python(procedure: Procedure) -> Callable[[int], int]:
     """It runs without the GIL."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64)(_library()[procedure.routine.name])
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(_library()[procedure.routine.name])
 
 
 def _resolve(name: str) -> int:
-    return ctypes.addressof(_link_key) if name == LINK_KEY_SYMBOL else _library()[name.removeprefix(SYMBOL_PREFIX)]
+    return _library()[name.removeprefix(SYMBOL_PREFIX)]
 
 
 symbols.provide(SYMBOL_PREFIX, _resolve)

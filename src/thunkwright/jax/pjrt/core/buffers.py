@@ -11,6 +11,7 @@ from thunkwright.jax.pjrt.core.handles import (
     Call,
     DeviceBuffer,
     Event,
+    Loaded,
     allocate,
     locked,
     new,
@@ -109,9 +110,10 @@ def cancel_if_abandoned(fn: Function, address: Value) -> None:
 
 def cancel(queued: Call) -> None:
     """Under the lock."""
+    fn, loaded = queued.address.fn, Loaded(queued.loaded)
     queued.is_cancelled = 1
-    with queued.address.fn.when(queued.run.ne(0)):
-        driver.DriverState(queued.run).stopped = 1
+    with fn.when(queued.run.ne(0)), fn.loop(0, loaded.device_count) as device:
+        driver.DriverState(queued.run + device * loaded.scratch_bytes).stopped = 1
 
 
 @Procedure

@@ -136,7 +136,8 @@ def _is_short(loaded: Loaded) -> Value:
 def execute_loaded(fn: Function, address: Value) -> Value:
     args = ExecuteArgs(address)
     loaded = Loaded(args.executable)
-    miscounted = args.device_count.ne(loaded.device_count) | args.argument_count.ne(loaded.parameter_count)
+    has_other_count = args.device_count.ne(0) & args.argument_count.ne(loaded.parameter_count)
+    miscounted = args.device_count.ne(loaded.device_count) | has_other_count
     leave_if(miscounted, outcome(fn, Status.INVALID_ARGUMENT, "the executable takes another number of arguments"))
     arguments, results = args.device_count * args.argument_count, args.device_count * loaded.result_count
     this = new(fn, Call, arguments + results)

@@ -41,8 +41,11 @@ class Plugin(Struct):
     name_size = Field()
     version = Field()
     version_size = Field()
-    devices = Field()
+    process = Field()
+    devices = Field()  # of all processes, by id
     device_count = Field()
+    own_devices = Field()
+    own_device_count = Field()
     memories = Field()
     memory_count = Field()
     row_major = Field()  # the `Order` for each of the usual ranks
@@ -84,6 +87,8 @@ class Device(Struct):
     """It is its own description."""
 
     id = Field()
+    process = Field()
+    local_id = Field()  # its position among the devices of its process
     label = Field()
     label_size = Field()
     text = Field()
@@ -171,7 +176,7 @@ class Call(Struct):
     holds_arguments = Field()  # it is one of their users
     has_started = Field()
     is_cancelled = Field()
-    run = Field()  # the driver's `Run`, while it runs natively
+    run = Field()  # the first device's `DriverState`, while it runs natively
 
     def argument(self, number: Word) -> DeviceBuffer:
         return DeviceBuffer(memory(self.address + Call.size)[number])
@@ -203,8 +208,9 @@ class Loaded(Struct):
     is_deleted = Field()
     plan = Field()  # the runtime's, or null if Python has to run the program
     is_pure = Field()  # it only gives results, so it may run late, on another thread, or not at all
+    shelf = Field()  # of the clusters that run it, if it has a plan and is for several devices
     last_nanoseconds = Field()  # that a run took
-    scratch_bytes = Field()
+    scratch_bytes = Field()  # for each device
     parameter_bytes = Field()
     parameter_orders = Field()
     parameter_count = Field()
@@ -216,7 +222,7 @@ class Loaded(Struct):
     name_size = Field()
     replicas = Field()
     partitions = Field()
-    devices = Field()
+    devices = Field()  # those of this process
     device_count = Field()
     logical_ids = Field()
     assignment = Field()

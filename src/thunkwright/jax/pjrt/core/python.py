@@ -129,9 +129,9 @@ def serve(fn: Function, name: str, first: Word, second: Word = 0) -> Value:
 
 
 @Procedure
-def report_stop(fn: Function, run: Value) -> Value:
+def report_stop(fn: Function, run: Value, cluster: Value) -> Value:
     """With the GIL: the error for a run that a signal's handler or a failure has stopped."""
     with fn.when(~driver.has_failed(run)):
         fn.leave(interruption(fn))
     call(fn, "PyErr_Clear")
-    return serve(fn, "fail", driver.DriverState(run).failure.load())
+    return serve(fn, "fail", driver.DriverState(run).failure.load(), cluster)

@@ -147,8 +147,8 @@ def enqueue(fn: Function, address: Value) -> None:
 def before_fork(fn: Function) -> None:
     """Wait for the calls of this thread, so that the child has their results."""
     state = plugin(fn)
-    with fn.loop(0, state.device_count) as number:
-        lane, latest = Lane(lane_of(fn, memory(state.devices)[number])), fn.variable(state.ready)
+    with fn.loop(0, state.own_device_count) as number:
+        lane, latest = Lane(lane_of(fn, memory(state.own_devices)[number])), fn.variable(state.ready)
         with locked(fn), fn.when(lane.latest.ne(0)), fn.when(Event(lane.latest).is_awaited.eq(0)):
             latest.set(events.share_event(fn, lane.latest))
         events.wait_for(fn, latest.get())

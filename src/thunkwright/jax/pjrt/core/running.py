@@ -1,21 +1,35 @@
 """Running a call whose arguments are ready, on the thread that asks.
 
-The call's scratch block holds the address of each argument on each device, and after them those of the results. The
-call owns a share of each result's block, and of each argument's that the program may write or keep.
+The call's scratch block has a part for each device, which holds the address of each argument and then of each result.
+The call owns a share of each result's block, and of each argument's that the program may write or keep.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, select
-from thunkwright.jax.pjrt.core import buffers, events, python
+from thunkwright.ir.dtypes import S64
+from thunkwright.jax.pjrt.core import buffers, clusters, events, python
 from thunkwright.jax.pjrt.core.handles import Call, DeviceBuffer, Loaded, cancellation, locked, out_of_memory, plugin
 from thunkwright.runtime.core import blocks, driver, system
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, CallPlan, Leaf, prepare_run
-from thunkwright.runtime.core.language import WORD, Procedure, as_int, call, leave_if, memory
+from thunkwright.runtime.core.language import WORD, Procedure, call, leave_if, memory
+from thunkwright.runtime.devices import starting
 
 
-def _leaves(scratch: Value) -> Pointer:
-    return memory(scratch + LEAVES_OFFSET)
+def _leaves(this: Call, scratch: Value, device: Value) -> Pointer:
+    return memory(scratch + device * Loaded(this.loaded).scratch_bytes + LEAVES_OFFSET)
+
+
+@contextmanager
+def _each_result(this: Call, scratch: Value) -> Iterator[tuple[DeviceBuffer, Pointer]]:
+    """Loops over those of all devices, with the word that holds the block of each."""
+    fn, loaded = scratch.fn, Loaded(this.loaded)
+    with fn.loop(0, loaded.device_count) as device, fn.loop(0, loaded.result_count) as number:
+        place = _leaves(this, scratch, device) + (loaded.parameter_count + number)
+        yield this.result(device * loaded.result_count + number), place
 
 
 @Procedure
@@ -34,34 +48,33 @@ def own_block(fn: Function, address: Value, is_written: Value) -> Value:
 
 
 @Procedure
-def bind_arguments_of(fn: Function, address: Value, scratch: Value, owned: Value) -> None:
-    """Note the address of each, and in `owned` too if the call has a share of it."""
-    this, leaves = Call(address), _leaves(scratch)
-    loaded = Loaded(this.loaded)
+def bind_arguments_of(fn: Function, address: Value, scratch: Value, device: Value, owned_blocks: Value) -> None:
+    """Note the address of each of a device's, and in `owned_blocks` too if the call has a share of it."""
+    this, loaded = Call(address), Loaded(Call(address).loaded)
+    first = device * loaded.parameter_count
+    leaves, owned = _leaves(this, scratch, device), memory(owned_blocks) + first
 
     def own(number: Value, is_written: int) -> None:
-        leaves[number] = memory(owned)[number] = own_block(fn, this.argument(number).address, is_written)
+        leaves[number] = owned[number] = own_block(fn, this.argument(first + number).address, is_written)
         leave_if(leaves[number].eq(0), out_of_memory(fn))
 
-    with fn.loop(0, this.argument_count) as number:
-        error = events.error_of(this.argument(number).event)
+    with fn.loop(0, loaded.parameter_count) as number:
+        error = events.error_of(this.argument(first + number).event)
         leave_if(error.ne(0), error)
-        leaves[number] = this.argument(number).data
-    with fn.loop(0, loaded.device_count) as device, fn.loop(0, loaded.donated_count) as position:
-        own(device * loaded.parameter_count + memory(loaded.donated)[position], is_written=1)
-    with fn.when(loaded.plan.eq(0)), fn.loop(0, this.argument_count) as number, fn.when(memory(owned)[number].eq(0)):
+        leaves[number] = this.argument(first + number).data
+    with fn.loop(0, loaded.donated_count) as position:
+        own(memory(loaded.donated)[position], is_written=1)
+    with fn.when(loaded.plan.eq(0)), fn.loop(0, loaded.parameter_count) as number, fn.when(owned[number].eq(0)):
         own(number, is_written=0)  # Python wraps it in an array
 
 
 @Procedure
-def place_results(fn: Function, address: Value, scratch: Value) -> None:
+def place_results(fn: Function, address: Value, scratch: Value, device: Value) -> None:
     """A queued call tells its buffers at once, since the client asks for a result's address before it waits."""
-    this, leaves = Call(address), _leaves(scratch)
-    with fn.loop(0, this.result_count) as number:
-        result, leaf = (
-            Leaf.item(CallPlan(Loaded(this.loaded).plan).results, number),
-            leaves + (this.argument_count + number),
-        )
+    this, loaded = Call(address), Loaded(Call(address).loaded)
+    leaves = _leaves(this, scratch, device)
+    with fn.loop(0, loaded.result_count) as number:
+        result, leaf = Leaf.item(CallPlan(loaded.plan).results, number), leaves + (loaded.parameter_count + number)
         with fn.when(result.donor >= 0):
             leaf[0] = leaves[result.donor]
             blocks.retain(fn, leaf[0])
@@ -69,64 +82,79 @@ def place_results(fn: Function, address: Value, scratch: Value) -> None:
             leaf[0] = blocks.acquire(fn, result.bytes)
             leave_if(leaf[0].eq(0), out_of_memory(fn))
         with fn.when(this.lane.ne(0)):
-            promised = buffers.offer_block(fn, this.result(number).address, leaf[0])
+            promised = buffers.offer_block(fn, this.result(device * loaded.result_count + number).address, leaf[0])
             with fn.when(promised.ne(0)):
                 blocks.release(fn, select(result.donor < 0, leaf[0], promised))
                 leaf[0] = select(result.donor < 0, promised, leaf[0])
 
 
 @Procedure
-def drive_queued(fn: Function, address: Value, scratch: Value, commands: Value) -> Value:
+def drive_devices(fn: Function, loaded_address: Value, scratch: Value, cluster: Value) -> Value:
+    """Not zero if the run was stopped."""
+    loaded = Loaded(loaded_address)
+    commands = CallPlan(loaded.plan).commands
+    with fn.when(cluster.eq(0)):
+        fn.leave(driver.drive(fn, scratch, commands))
+    return starting.drive_together(fn, cluster, scratch, loaded.scratch_bytes, commands)
+
+
+@Procedure
+def drive_queued(fn: Function, address: Value, scratch: Value, cluster: Value) -> Value:
     this, run = Call(address), driver.DriverState(scratch)
     run.python_thread = 0
     with locked(fn):
         this.run, run.stopped = scratch, this.is_cancelled
-    driver.drive(fn, scratch, commands)
+    drive_devices(fn, this.loaded, scratch, cluster)
     with locked(fn):
         this.run = 0
     leave_if(run.stopped.eq(0))
     leave_if(~driver.has_failed(scratch) | plugin(fn).is_closing.ne(0), cancellation(fn))
-    return python.serve(fn, "fail", run.failure.load())
+    return python.serve(fn, "fail", run.failure.load(), cluster)
 
 
 @Procedure
-def drive_inline(fn: Function, scratch: Value, commands: Value) -> Value:
-    run = driver.DriverState(scratch)
-    run.python_thread = call(fn, "PyGILState_GetThisThreadState")
-    # JAX calls from a thread of Python's that has let go of the GIL, and taking it back can cost milliseconds.
-    is_released = run.python_thread.ne(0) & as_int(call(fn, "PyGILState_Check")).eq(0)
-    with fn.when(is_released):
-        leave_if(driver.drive(fn, scratch, commands).eq(0))
-    gil, error = call(fn, "PyGILState_Ensure"), fn.variable(fn.index(0))
-    with fn.when(~is_released):
-        driver.execute(fn, scratch, commands)
-    with fn.when(run.stopped.ne(0)):
-        error.set(python.report_stop(fn, scratch))
+def drive_inline(fn: Function, address: Value, scratch: Value, cluster: Value) -> Value:
+    """JAX calls from a thread of Python's that has let go of the GIL, and taking it back can cost milliseconds."""
+    driver.DriverState(scratch).python_thread = call(fn, "PyGILState_GetThisThreadState")
+    with python.without_gil(fn):
+        has_stopped = drive_devices(fn, Call(address).loaded, scratch, cluster)
+    leave_if(has_stopped.eq(0))
+    gil = call(fn, "PyGILState_Ensure")
+    error = python.report_stop(fn, scratch, cluster)
     call(fn, "PyGILState_Release", gil)
-    return error.get()
+    return error
 
 
 @Procedure
-def compute(fn: Function, address: Value, scratch: Value) -> Value:
-    """With the arguments bound. Gives an error, or null."""
-    this = Call(address)
-    plan = CallPlan(Loaded(this.loaded).plan)
-    with fn.when(plan.address.eq(0)):
-        fn.leave(python.serve(fn, "execute", address, _leaves(scratch).address))
-    refusal = place_results(fn, address, scratch)
-    leave_if(refusal.ne(0), refusal)
-    prepare_run(fn, plan.address, scratch)
-    with fn.when(this.lane.ne(0)):
-        fn.leave(drive_queued(fn, address, scratch, plan.commands))
-    return drive_inline(fn, scratch, plan.commands)
+def compute(fn: Function, address: Value, scratch: Value, owned: Value) -> Value:
+    """Gives an error, or null."""
+    this, loaded = Call(address), Loaded(Call(address).loaded)
+    with fn.loop(0, loaded.device_count) as device:
+        refusal = bind_arguments_of(fn, address, scratch, device, owned)
+        leave_if(refusal.ne(0), refusal)
+    with fn.when(loaded.plan.eq(0)):
+        fn.leave(python.serve(fn, "execute", address, scratch))
+    with fn.loop(0, loaded.device_count) as device:
+        refusal = place_results(fn, address, scratch, device)
+        leave_if(refusal.ne(0), refusal)
+        prepare_run(fn, loaded.plan, scratch + device * loaded.scratch_bytes)
+    cluster = fn.stack(S64, 1)
+    cluster[0] = 0
+    with fn.when(loaded.shelf.ne(0)):
+        refusal = clusters.borrow_cluster(fn, loaded.address, cluster.address)
+        leave_if(refusal.ne(0), refusal)
+    drive = select(this.lane.ne(0), drive_queued.address(fn), drive_inline.address(fn))
+    error = call(fn, drive, address, scratch, cluster[0])
+    with fn.when(loaded.shelf.ne(0)):
+        clusters.return_cluster(fn, loaded.address, cluster[0])
+    return error
 
 
 @Procedure
-def deliver(fn: Function, address: Value, number: Value, block: Value) -> None:
+def deliver(fn: Function, address: Value, buffer_address: Value, block: Value) -> None:
     """Give a result its block, and with it the call's share."""
-    this = Call(address)
-    buffer = this.result(number)
-    with fn.when(this.lane.eq(0)):
+    buffer = DeviceBuffer(buffer_address)
+    with fn.when(Call(address).lane.eq(0)):
         buffer.data = block
         fn.leave(fn.index(0))
     promised = buffers.offer_block(fn, buffer.address, block)
@@ -141,24 +169,25 @@ def run_call(fn: Function, address: Value) -> Value:
     """Gives an error, or null."""
     this = Call(address)
     loaded, started = Loaded(this.loaded), system.nanoseconds(fn)
-    scratch = blocks.acquire(fn, loaded.scratch_bytes + this.argument_count * WORD)
+    leave_if(loaded.device_count.eq(0))  # all its devices belong to other processes
+    parts_end = loaded.device_count * loaded.scratch_bytes
+    scratch = blocks.acquire(fn, parts_end + this.argument_count * WORD)
     leave_if(scratch.eq(0), out_of_memory(fn))
-    results, owned = _leaves(scratch) + this.argument_count, memory(scratch + loaded.scratch_bytes)
-    call(fn, "memset", results.address, 0, this.result_count * WORD)
+    owned = memory(scratch + parts_end)
     call(fn, "memset", owned.address, 0, this.argument_count * WORD)
-    error = fn.variable(bind_arguments_of(fn, address, scratch, owned.address))
-    with fn.when(error.get().eq(0)):
-        error.set(compute(fn, address, scratch))
+    with _each_result(this, scratch) as (_, block):
+        block[0] = 0
+    error = compute(fn, address, scratch, owned.address)
     with fn.loop(0, this.argument_count) as number, fn.when(owned[number].ne(0)):
         blocks.release(fn, owned[number])
-    with fn.loop(0, this.result_count) as number, fn.when(results[number].ne(0)):
-        with fn.when(error.get().eq(0)):
-            deliver(fn, address, number, results[number])
-        with fn.when(error.get().ne(0)):
-            blocks.release(fn, results[number])
+    with _each_result(this, scratch) as (result, block), fn.when(block[0].ne(0)):
+        with fn.when(error.eq(0)):
+            deliver(fn, address, result.address, block[0])
+        with fn.when(error.ne(0)):
+            blocks.release(fn, block[0])
     blocks.release(fn, scratch)
     loaded.last_nanoseconds = system.nanoseconds(fn) - started
-    return error.get()
+    return error
 
 
 @Procedure

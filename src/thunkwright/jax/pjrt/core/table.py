@@ -86,10 +86,17 @@ def _create_client(fn: Function, args: Value) -> None:
     ClientCreateArgs(args).client = plugin(fn).address
 
 
-def _look_up_device(fn: Function, args: Value) -> None:
-    number = Args(args).first & 0xFFFFFFFF
-    leave_if(number >= plugin(fn).device_count, outcome(fn, Status.INVALID_ARGUMENT, "no device has this id"))
-    Args(args).second = memory(plugin(fn).devices)[number]
+def _look_up_device(devices: str, count: str) -> _Body:
+    def body(fn: Function, args: Value) -> None:
+        number = Args(args).first & 0xFFFFFFFF
+        leave_if(number >= getattr(plugin(fn), count), outcome(fn, Status.INVALID_ARGUMENT, "no device has this id"))
+        Args(args).second = memory(getattr(plugin(fn), devices))[number]
+
+    return body
+
+
+def _is_own(device: Device) -> list[Word]:
+    return [device.process.eq(plugin(device.address.fn).process).to(S64)]
 
 
 def _share_executable(fn: Function, args: Value) -> None:
@@ -195,27 +202,28 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Client_Destroy": nothing,
     "Client_PlatformName": _fields(Plugin, "name", "name_size"),
     "Client_PlatformVersion": _fields(Plugin, "version", "version_size"),
-    "Client_ProcessIndex": _constants(0),
+    "Client_ProcessIndex": _fields(Plugin, "process"),
+    "Client_UpdateGlobalProcessInfo": nothing,
     "Client_Devices": _fields(Plugin, "devices", "device_count"),
-    "Client_AddressableDevices": _fields(Plugin, "devices", "device_count"),
+    "Client_AddressableDevices": _fields(Plugin, "own_devices", "own_device_count"),
     "Client_AddressableMemories": _fields(Plugin, "memories", "memory_count"),
-    "Client_LookupDevice": _look_up_device,
-    "Client_LookupAddressableDevice": _look_up_device,
+    "Client_LookupDevice": _look_up_device("devices", "device_count"),
+    "Client_LookupAddressableDevice": _look_up_device("own_devices", "own_device_count"),
     "Client_DefaultDeviceAssignment": _in_python("assign_devices"),
     "Client_Compile": _in_python("compile"),
     "Client_BufferFromHostBuffer": transfers.from_host,
     "Client_CreateViewOfDeviceBuffer": transfers.borrow,
     "Client_DefaultLayout": _default_layout,
     "DeviceDescription_Id": _fields(Device, "id"),
-    "DeviceDescription_ProcessIndex": _constants(0),
+    "DeviceDescription_ProcessIndex": _fields(Device, "process"),
     "DeviceDescription_Attributes": _constants(0, 0),
     "DeviceDescription_Kind": _platform_name,
     "DeviceDescription_DebugString": _fields(Device, "label", "label_size"),
     "DeviceDescription_ToString": _fields(Device, "text", "text_size"),
     "Device_GetDescription": _fields(Device, "address"),
     "Device_GetAttributes": _getter(Device, lambda device: [0, 0, *_no_deleter(device)]),
-    "Device_IsAddressable": _constants(True),
-    "Device_LocalHardwareId": _fields(Device, "id"),
+    "Device_IsAddressable": _getter(Device, _is_own),
+    "Device_LocalHardwareId": _fields(Device, "local_id"),
     "Device_AddressableMemories": _fields(Device, "memories", "memory_count"),
     "Device_DefaultMemory": _fields(Device, "default_memory"),
     "Memory_Id": _fields(Memory, "id"),
