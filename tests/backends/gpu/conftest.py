@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from thunkwright.backends.gpu.runtime.device import count_gpus
+from thunkwright.backends.gpu.runtime.device import count_gpus, find_gpu
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +20,16 @@ def needs_gpus(gpu_backend):
             pytest.skip(f"it needs {count} GPUs")
 
     return require
+
+
+@pytest.fixture
+def no_stand_ins(gpu_backend):
+    if find_gpu(gpu_backend).driver.model == "stand-in":
+        pytest.skip("the stand-ins read no PTX, run no JAX, and block where NCCL would return")
+
+
+def pytest_itemcollected(item):
+    """`-m card` picks the tests that use a card if there is one. A library that fails in one must not go unnoticed."""
+    if "gpu_backend" in item.fixturenames:
+        item.add_marker("card")
+        item.add_marker(pytest.mark.filterwarnings("error::thunkwright.backends.gpu.vendor.LibraryWarning"))

@@ -125,7 +125,7 @@ def test_dlpack_to_the_host_is_only_a_copy(gpu_backend):
         tw.to_device(np.zeros(2, ml_dtypes.int4), gpu_backend).__dlpack__()
 
 
-def test_dlpack_with_jax(add, gpu_backend):
+def test_dlpack_with_jax(add, gpu_backend, no_stand_ins):
     if gpu_backend != "cuda":
         pytest.skip("JAX cannot see a simulated device")
     jax = pytest.importorskip("jax")

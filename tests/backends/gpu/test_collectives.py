@@ -94,7 +94,7 @@ def test_arrays_stay_on_their_devices(gpu_backend, needs_gpus):
     np.testing.assert_array_equal(executable.run_replicated([(x,) for x in results]), [4 * X[0]] * 2)
 
 
-def test_devices_that_fall_out_of_step_can_run_again(gpu_backend, needs_gpus):
+def test_devices_that_fall_out_of_step_can_run_again(gpu_backend, needs_gpus, no_stand_ins):
     needs_gpus(2)
     total, x = "total = f32[4] all-reduce(v), to_apply=combine", X[0, 0, :4]
     executable = tw.compile(branching(total, "n = f32[4] negate(v)"), gpu_backend, collective_timeout=5)

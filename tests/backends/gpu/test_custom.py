@@ -118,7 +118,7 @@ def test_host_execute_runs_on_the_cpu(gpu_backend):
         (".entry k(.param .u32 a) { ret; }", r"parameters of \[4\] bytes, but is given 4 addresses"),
     ],
 )
-def test_ptx_that_does_not_fit_fails_the_compile(code, message, gpu_backend):
+def test_ptx_that_does_not_fit_fails_the_compile(code, message, gpu_backend, no_stand_ins):
     if gpu_backend != "cuda":
         pytest.skip("only a driver reads PTX")
     data = f'".version 7.0\\0A.target sm_75\\0A.address_size 64\\0A.visible {code}"'

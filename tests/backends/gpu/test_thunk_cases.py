@@ -112,7 +112,7 @@ def test_custom_call(gpu_backend):
 @pytest.mark.parametrize(
     ("name", "launch"), [("ptx_kernel", ((2, 1, 1), (64, 1, 1), 0)), ("triton_kernel", ((1, 1, 1), (128, 1, 1), 2))]
 )
-def test_a_kernel_of_the_user(name, launch, gpu_backend, monkeypatch):
+def test_a_kernel_of_the_user(name, launch, gpu_backend, monkeypatch, no_stand_ins):
     """The simulator goes as far as the launch, and this test stands in for the kernel."""
     if name == "triton_kernel" and not find_spec("triton"):
         pytest.skip("Triton is not installed")

@@ -77,7 +77,8 @@ class CudaDriver:
         self._plan: Callable[..., Any] = functools.lru_cache(_PLANS_KEPT)(lambda descriptor: descriptor.prepare(number))
 
     def _attribute(self, name: str) -> int:
-        return int(call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._device))
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, attribute, self._device))
 
     def peak_rates(self) -> tuple[float, float]:
         """Its clocks are in kilohertz. A multiply-add counts as two, and memory moves data twice in a cycle."""
