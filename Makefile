@@ -1,14 +1,32 @@
 # Every target sets up .venv for itself. All that it needs is Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+ARM := .venv/arm/usr/bin/python
 
-.PHONY: demo test lint format fuzz bench gpu clean
+.PHONY: demo test portable arm arm-runtime arm-kernels lint format fuzz bench gpu clean
 
 demo: .venv/core.stamp
 	$(BIN)/python examples/transformer.py
 
 test: .venv/libraries.stamp
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The runtime's tests again, with only what macOS offers too.
+portable: .venv/dev.stamp
+	THUNKWRIGHT_SYSTEM=posix $(BIN)/python -m pytest -n 2 tests/runtime tests/jax/pjrt tests/jax/test_ffi.py \
+	  tests/tools/test_export.py $(ARGS)
+
+# A sample of the tests, on AArch64 under QEMU. It needs Debian's apt. `make -j2 arm` runs the halves side by side.
+arm: arm-runtime arm-kernels
+
+arm-runtime: .venv/arm.stamp
+	$(ARM) -m pytest tests/runtime/test_threads.py tests/runtime/test_sleeping.py tests/jax/test_programs.py \
+	  tests/backends/cpu/test_arm_products.py -k 'not during_a_compile and not gets_the_instructions'
+	$(ARM) -m fuzz --count 40 --mutants 0 --skip passes --guard-pages
+
+arm-kernels: .venv/arm.stamp
+	$(ARM) -m pytest --one-in 8 tests/backends/cpu tests/codegen tests/custom_calls/test_own_linalg.py \
+	  tests/runtime/devices/test_collectives.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
@@ -44,6 +62,10 @@ $(BIN)/pip:
 .venv/dev.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/core.stamp
+
+.venv/arm.stamp: pyproject.toml .ci/install-arm | $(BIN)/pip
+	PYTHON=$(BIN)/python .ci/install-arm .venv/arm
+	touch $@
 
 # Without their dependencies: executorch would bring torch and CUDA, and only its XNNPACK is used.
 .venv/libraries.stamp: .venv/dev.stamp

@@ -1,5 +1,6 @@
 import os
 import signal
+import zlib
 
 import pytest
 
@@ -27,3 +28,8 @@ def cache_folder(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--update", action="store_true", help="rewrite the expected half of each file test")
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run about one test in N, chosen by its name")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % config.option.one_in == 0]

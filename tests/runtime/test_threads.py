@@ -89,13 +89,14 @@ def test_workers_start_late_and_again_after_a_fork():
         wide(x)
         print(len(threads() - before), flush=True)
         if os.fork() == 0:
-            print(wide(x).sum(), len(threads()), increment(2)(x[:2]).sum(), flush=True)
+            before = threads()
+            print(wide(x).sum(), len(threads() - before), increment(2)(x[:2]).sum(), flush=True)
             os._exit(0)
         os.wait()
         time.sleep(0.05)
         print(wide(x).sum())
     """)
-    assert (process.stdout.split(), process.returncode) == (["0", "2", "64.0", "3", "2.0", "64.0"], 0), process.stderr
+    assert (process.stdout.split(), process.returncode) == (["0", "2", "64.0", "2", "2.0", "64.0"], 0), process.stderr
 
 
 def halve(**options):

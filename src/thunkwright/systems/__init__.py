@@ -10,7 +10,7 @@ from thunkwright.systems.base import System
 from thunkwright.systems.linux import Linux, PosixOnLinux
 from thunkwright.systems.macos import MacOS
 
-__all__ = ["System", "this_architecture", "this_system"]
+__all__ = ["System", "require_supported_system", "this_architecture", "this_system"]
 
 _SYSTEMS: dict[str, dict[str, System]] = {  # by Python's name for the platform, then by THUNKWRIGHT_SYSTEM
     "linux": {"": Linux(), "posix": PosixOnLinux()},
@@ -19,13 +19,16 @@ _SYSTEMS: dict[str, dict[str, System]] = {  # by Python's name for the platform,
 _ARCHITECTURES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 
 
-@functools.cache
-def this_system() -> System:
+def require_supported_system() -> None:
     if sys.platform not in _SYSTEMS:
         raise UnsupportedError(
             f"thunkwright runs on Linux and macOS, and this system is {sys.platform}",
             remedy="use Linux, in a container, a virtual machine or WSL",
         )
+
+
+@functools.cache
+def this_system() -> System:
     choice = os.environ.get("THUNKWRIGHT_SYSTEM", "")
     if choice not in _SYSTEMS[sys.platform]:
         raise OptionError(f"THUNKWRIGHT_SYSTEM is {choice!r}", remedy="set it to posix, or unset it")

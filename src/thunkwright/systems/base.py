@@ -25,6 +25,7 @@ class System(abc.ABC):
     once_signature: ClassVar[int]  # the first word of PTHREAD_ONCE_INIT
     context_stack_words: ClassVar[tuple[int, int]]  # where a `ucontext_t` has the start and the size of its stack
     at_fork_function: ClassVar[str] = "pthread_atfork"
+    thread_stack_bytes: ClassVar[int | None] = 8 << 20  # None takes its default, which on macOS is too small
 
     # What it has beyond POSIX
 
@@ -66,7 +67,7 @@ class System(abc.ABC):
 
     def memory_bytes(self) -> int:
         """The most memory that this process can have."""
-        import resource  # not on Windows, which has to get as far as its error
+        import resource  # Windows has none, and must get as far as `require_supported_system`
 
         limits = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, resource.getrlimit(resource.RLIMIT_AS)[0]
         return min(limit for limit in limits if limit > 0)

@@ -48,6 +48,7 @@ class PosixOnLinux(System):
 
 class Linux(PosixOnLinux):
     coarse_clock = 6
+    thread_stack_bytes = None
     futex_calls = {"x86_64": 202, "aarch64": 98}
     has_affinity = True
     huge_page_advice = 14

@@ -17,6 +17,7 @@ from thunkwright.ir.dtypes import PRED, S32, S64, DType
 
 Word = Value | int
 WORD = 8
+PTHREAD_OBJECT_BYTES = 64  # the most that a mutex, a condition variable or a thread's attributes take
 
 
 def memory(address: Value, dtype: DType = S64) -> Pointer:
@@ -67,7 +68,12 @@ def leave_if(condition: Value, result: Word = 0) -> None:
 def start_thread(function: Value, argument: Word) -> Value:
     """Run `function(argument)` on a thread that nobody joins. False if the system refuses one."""
     fn, thread = function.fn, function.fn.stack(S64, 1)
-    started = as_int(call(fn, "pthread_create", thread.address, 0, function, argument)).eq(0)
+    attributes = fn.stack(S64, PTHREAD_OBJECT_BYTES // WORD).address
+    call(fn, "pthread_attr_init", attributes)
+    if stack_bytes := fn.target.system.thread_stack_bytes:
+        call(fn, "pthread_attr_setstacksize", attributes, stack_bytes)
+    started = as_int(call(fn, "pthread_create", thread.address, attributes, function, argument)).eq(0)
+    call(fn, "pthread_attr_destroy", attributes)
     with fn.when(started):
         call(fn, "pthread_detach", thread[0])
     return started

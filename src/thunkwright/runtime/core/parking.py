@@ -17,12 +17,22 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.native import symbols
 from thunkwright.codegen.values import Value
 from thunkwright.ir.dtypes import S64
-from thunkwright.runtime.core.language import WORD, AtomicField, Field, Procedure, Struct, Word, call, memory, symbol
+from thunkwright.runtime.core.language import (
+    PTHREAD_OBJECT_BYTES,
+    WORD,
+    AtomicField,
+    Field,
+    Procedure,
+    Struct,
+    Word,
+    call,
+    memory,
+    symbol,
+)
 
 TABLE_SYMBOL = "thunkwright_parking_table"
 
 _BUCKETS = 61  # a prime, since addresses have strides in common
-_PTHREAD_OBJECT_BYTES = 64  # the most that a mutex or a condition variable takes
 _UNUSED, _BEING_SET_UP, _READY = range(3)
 _CLOCK_REALTIME = 0
 _SECOND = 1_000_000_000
@@ -31,7 +41,7 @@ _LOW_HALF = 0xFFFFFFFF
 
 class _Bucket(Struct, alignment=128):
     mutex = Field()
-    state = AtomicField(at=_PTHREAD_OBJECT_BYTES)
+    state = AtomicField(at=PTHREAD_OBJECT_BYTES)
     first = Field()
 
 
@@ -39,7 +49,7 @@ class _Sleeper(Struct):
     """It is on the stack of its thread, which takes it out of the list."""
 
     condition = Field()
-    word = Field(at=_PTHREAD_OBJECT_BYTES)  # its address
+    word = Field(at=PTHREAD_OBJECT_BYTES)  # its address
     group = Field()  # zero once it has been woken
     next = Field()
 

@@ -18,7 +18,6 @@ STACK_BYTES = (256 << 10) + 320  # uneven, so that the stacks do not share cache
 FINISHED = 1  # a site is where a thread waits. At an odd one it waits for its block, at an even one for its warp
 DIVERGED, OUT_OF_RANGE, MISALIGNED = 1, 2, 3
 _JUMP_BYTES = 512
-_STACK_START, _STACK_SIZE = 2, 4  # words into a ucontext_t, on x86-64 and on Arm alike
 
 
 class Launch(Struct):
@@ -100,7 +99,8 @@ def make_fiber(fn: Function, number: Value, stack: Value) -> None:
     address = context.address.to(S64)
     _launch(fn).thread = number
     call(fn, "getcontext", address)
-    context[_STACK_START], context[_STACK_SIZE] = stack, STACK_BYTES
+    start_word, size_word = fn.target.system.context_stack_words
+    context[start_word], context[size_word] = stack, STACK_BYTES
     call(fn, "makecontext", address, _fiber.address(fn), 0)
     _mark(_scheduler(fn), lambda: call(fn, "setcontext", address))
 
