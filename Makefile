@@ -22,7 +22,7 @@ arm: arm-runtime arm-kernels
 arm-runtime: .venv/arm.stamp
 	$(ARM) -m pytest tests/runtime/test_threads.py tests/runtime/test_sleeping.py tests/jax/test_programs.py \
 	  tests/backends/cpu/test_arm_products.py -k 'not during_a_compile and not gets_the_instructions'
-	$(ARM) -m fuzz --count 40 --mutants 0 --skip passes --guard-pages
+	QEMU_CPU=max,pauth=off,sve256=on $(ARM) -m fuzz --count 40 --mutants 0 --skip passes --guard-pages
 
 arm-kernels: .venv/arm.stamp
 	$(ARM) -m pytest --one-in 8 tests/backends/cpu tests/codegen tests/custom_calls/test_own_linalg.py \

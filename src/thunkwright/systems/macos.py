@@ -18,6 +18,9 @@ class MacOS(System):
         "crc": "hw.optional.armv8_crc32",
         "lse": "hw.optional.arm.FEAT_LSE",
         "fullfp16": "hw.optional.arm.FEAT_FP16",
+        "rdm": "hw.optional.arm.FEAT_RDM",
+        "rcpc": "hw.optional.arm.FEAT_LRCPC",
+        "sve": "hw.optional.arm.FEAT_SVE",  # no Mac has it, and a named processor must not bring it
         "dotprod": "hw.optional.arm.FEAT_DotProd",
         "i8mm": "hw.optional.arm.FEAT_I8MM",
         "bf16": "hw.optional.arm.FEAT_BF16",

@@ -14,6 +14,7 @@ from support.native import agrees, as_hlo, whole_numbers
 from support.skeletons import reduction, running_sum
 
 import thunkwright as tw
+from thunkwright.systems import this_architecture
 from thunkwright.compiler import emit
 from thunkwright.fusion import groups
 from thunkwright.fusion.tiling import Tiling
@@ -22,7 +23,7 @@ BOUNDS = {"float32": 1e-5, "complex64": 1e-5, "float64": 2e-14}
 GPU = {"backend": "cuda-sim", "gpu_libraries": "none"}
 SETTINGS = {
     "one thread": {"threads": 1},
-    "many threads": {"threads": 64, "cpu": "x86-64-v2"},
+    "many threads": {"threads": 64, "cpu": {"x86_64": "x86-64-v2", "aarch64": "cortex-a72"}[this_architecture()]},
     "interpreter": {"backend": "interpreter"},
 }
 
