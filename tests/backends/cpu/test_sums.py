@@ -14,10 +14,10 @@ from support.native import agrees, as_hlo, whole_numbers
 from support.skeletons import reduction, running_sum
 
 import thunkwright as tw
-from thunkwright.systems import this_architecture
 from thunkwright.compiler import emit
 from thunkwright.fusion import groups
 from thunkwright.fusion.tiling import Tiling
+from thunkwright.systems import this_architecture
 
 BOUNDS = {"float32": 1e-5, "complex64": 1e-5, "float64": 2e-14}
 GPU = {"backend": "cuda-sim", "gpu_libraries": "none"}
