@@ -7,13 +7,14 @@ from unittest import mock
 
 from thunkwright.backends.cpu.algorithms import concatenate
 from thunkwright.backends.cpu.loops import schedule
-from thunkwright.backends.cpu.matmul import dots, operands, phases, tiles
+from thunkwright.backends.cpu.matmul import dots, operands, phases, tiles, weights
 from thunkwright.backends.gpu import fusion
 from thunkwright.backends.gpu.kernels import products, rows, scatters, sorts, teams, top_k, transposes
 from thunkwright.backends.gpu.rewrites import scatters as ordering
 from thunkwright.backends.gpu.rewrites import sorts as sorting
 from thunkwright.backends.gpu.rewrites import splits
 from thunkwright.fusion import groups, stages
+from thunkwright.fusion.layouts import lanes, places, search
 from thunkwright.fusion.loops import lower, scatter_runs, stage, sums
 from thunkwright.fusion.prepare import scatters as scatter_lists
 from thunkwright.fusion.tiling import Tiling, Workload
@@ -34,6 +35,15 @@ _SHORT_RUNS: list[_Change] = [
 ]
 
 
+def _any_layouts(draw: random.Random) -> list[_Change]:
+    return [
+        (places, "_SMALL", 0),
+        (search, "_SHORTEST_AXIS", 2),
+        (lanes.StageCost, "least_cycles", lambda self, var: 0),
+        (lanes.StageCost, "cycles", lambda self: draw.random()),
+    ]
+
+
 @contextlib.contextmanager
 def arbitrary_plans(seed: int) -> Iterator[None]:
     draw = random.Random(seed)
@@ -49,6 +59,8 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
     changes = [
         (groups, "best_tiling", any_tiling),
         (lower, "_WORTH_SHARING", 0),
+        *draw.choice([[], _any_layouts(draw)]),
+        (weights, "_FEWEST_BYTES", 0),
         *draw.choice([[], _SHORT_RUNS]),
         (schedule, "_WORTH_UNROLLING", draw.choice([0, 0, 1 << 60])),
         (schedule, "_LONG_RUN", draw.choice([0, 1 << 60])),

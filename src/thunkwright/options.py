@@ -26,6 +26,7 @@ class Options:
     devices: int | None = None  # how many replicas to run, if the module does not say
     collective_timeout: float = 300.0  # the seconds that a device waits for another before the run fails
     donate: tuple[int, ...] = ()
+    weights: Literal["guess"] | tuple[int, ...] | None = None  # parameters to pack apart; `bind` and JAX set it
     cpu: str = "host"  # or an LLVM name, such as x86-64-v3 or neoverse-n1
     libraries: str = "auto"  # auto, none, or the names of those to force, with commas between
     fast_math: bool = False  # allow rewrites that change rounding or the sign of zero; a GPU's ReLU may lose NaN

@@ -1,7 +1,10 @@
 """From a module or its text to an executable."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, Protocol
 
+from thunkwright.compiler import weights
 from thunkwright.compiler.request import Request
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.ir import Module
@@ -26,8 +29,16 @@ class _Driver(Protocol):
     def emit(self, request: Request, stage: str) -> str: ...
 
 
-def compile(program: Module | str, backend: str | None = None, **options: Any) -> Executable:
-    """Verify and compile a module, which is left as it was, or the text of one. `Options` lists the options."""
+def compile(
+    program: Module | str, backend: str | None = None, *, bind: Mapping[int, Any] | None = None, **options: Any
+) -> Executable:
+    """Verify and compile a module, which is left as it was, or the text of one. `Options` lists the options.
+
+    `bind` gives some parameters, by number, a value for good. Calls leave those out.
+    """
+    if bind is not None:
+        options["weights"] = weights.bound_numbers(bind)
+        return weights.bind(compile(program, backend, **options), bind)
     with forking.compiling():
         request = _request(program, backend, options)
         if not request.may_involve_devices:
@@ -82,7 +93,11 @@ def to_device(value: Any, backend: str = "cuda", device: int = 0) -> Any:
 
 
 def _request(program: Module | str, backend: str | None, options: dict[str, Any]) -> Request:
-    return Request(program, Options.resolve(**options if backend is None else options | {"backend": backend}))
+    request = Request(program, Options.resolve(**options if backend is None else options | {"backend": backend}))
+    chosen = request.options
+    if chosen.weights and (chosen.watches_thunks or request.may_involve_devices or request.may_be_dynamic):
+        return Request(program, dataclasses.replace(chosen, weights=None))  # these hand on only the user's arguments
+    return request
 
 
 def _driver(backend: str) -> _Driver:

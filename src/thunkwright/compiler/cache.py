@@ -39,7 +39,7 @@ _SCALARS = (bool, int, float, str)
 _TRIMS_PER_TURNOVER = 64
 _PLAIN_FIELDS = (
     "symbols", "kinds", "sizes", "parameters", "results", "parameter_names", "threads", "local_bytes",
-    "labels", "name", "devices",
+    "labels", "name", "devices", "preparations",
 )  # fmt: skip
 
 Blob = bytes | memoryview

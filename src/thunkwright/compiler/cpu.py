@@ -1,12 +1,14 @@
 """From a request to an executable on `cpu`, through the disk cache."""
 
 import functools
+import json
 from collections.abc import Sequence
 
 from thunkwright.compiler import cache, profiling
 from thunkwright.compiler.identity import program_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, custom_targets, parameter_names
+from thunkwright.compiler.weights import Preparation, WithPreparations
 from thunkwright.custom_calls.registry import is_registered
 from thunkwright.errors import Error
 from thunkwright.ir import Module
@@ -30,7 +32,8 @@ def compile(request: Request) -> Executable:
         key = None if is_profiled or options.watches_thunks else program_key(source, options, target)
         if key and (stored := cache.read_image(key)) and not any(map(is_registered, stored[1])):
             try:
-                return loader.load(stored[0], target, options, functools.partial(_explain, source, options, target))
+                explain = functools.partial(_explain, source, options, target)
+                return _with_preparations(loader.load(stored[0], target, options, explain), stored[0], options)
             except Error as error:
                 if error.cause != "library":  # one that no longer loads only costs a recompile
                     raise
@@ -38,12 +41,33 @@ def compile(request: Request) -> Executable:
         module = request.verified_module() if isinstance(source, str) else source
         names, targets = parameter_names(module), custom_targets(module) if key else []
         program = lower(module, options, target, progress)
-        image = build_image(program, target, names, options.verify_passes, progress.show)
+        added = parameter_names(module)[len(names) :] if options.weights else []
+        image = build_image(program, target, names + added, options.verify_passes, progress.show)
+        image.preparations = _preparations(module, len(names)) if added else []
         image.name, image.devices = module.name, DeviceGrid.of(module.attributes).devices
         if key and _stands_alone(image, targets):
             cache.write_image(key, image, targets)
         attach = functools.partial(profiling.attach_profiler, module, image, options) if is_profiled else None
-        return loader.load(image, target, options, lambda: (module, program.root), attach)
+        executable = loader.load(image, target, options, lambda: (module, program.root), attach)
+    return _with_preparations(executable, image, options)
+
+
+def _preparations(module: Module, given: int) -> list[tuple[int, str]]:
+    recipes = (json.loads(x.attributes["backend_config"]) for x in module.entry.parameters[given:])
+    return [(recipe["prepared_from"], recipe["by"]) for recipe in recipes]
+
+
+def _with_preparations(core: Executable, image: Image, options: Options) -> Executable:
+    if not image.preparations:
+        return core
+    with profiling.left_out():
+        found = [Preparation(n, text, _packer(text, options.cpu, options.threads)) for n, text in image.preparations]
+    return WithPreparations(core, found)
+
+
+@functools.lru_cache(maxsize=256)  # layers repeat
+def _packer(text: str, cpu: str, threads: int | None) -> Executable:
+    return compile(Request(text, Options(cpu=cpu, threads=threads, libraries="none")))
 
 
 def emit(request: Request, stage: str) -> str:

@@ -48,7 +48,7 @@ class _Bench:
 
     def compile(self, module: Module) -> Executable:
         target, options = self.target, self.options
-        Pipeline("sample", pipeline.to_kernels(target, NO_OVERLAP)).run(module, options)
+        Pipeline("sample", pipeline.to_kernels(target, options, NO_OVERLAP)).run(module, options)
         program = lowering.to_thunks(cpu_backend(options, target), module)
         return loader.load(build_image(program, target), target, options, lambda: (module, program.root))
 

@@ -1,7 +1,8 @@
 """Compiles a program with the profiler in its driver, and runs it."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,7 @@ class Measurement:
     def __init__(self, seconds: float, options: dict[str, Any]) -> None:
         if not 0 <= seconds < float("inf"):
             raise ArgumentError(f"cannot profile for {seconds} seconds", remedy="give 0 or more")
-        _require_profiler(Options.resolve(**options))
+        _require_profiler(Options.resolve(**{name: value for name, value in options.items() if name != "bind"}))
         self._seconds = seconds
         self._recorders: list[Recording] = []
 
@@ -67,6 +68,16 @@ class Measurement:
             call()
             calls += 1
         return max((recorder.profile() for recorder in self._recorders), key=lambda found: found.total_seconds)
+
+
+@contextlib.contextmanager
+def left_out() -> Iterator[None]:
+    """What is compiled within it is no part of a measurement."""
+    token = _collected.set(None)
+    try:
+        yield
+    finally:
+        _collected.reset(token)
 
 
 def is_profiled(options: Options) -> bool:

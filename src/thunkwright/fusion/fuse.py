@@ -1,6 +1,7 @@
 """The fusion pass."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from thunkwright.errors import PassError
 from thunkwright.fusion import reasons
 from thunkwright.fusion.dag import Node
 from thunkwright.fusion.groups import Group
+from thunkwright.fusion.layouts import assign_layouts
 from thunkwright.fusion.loops.stage import main_instr
 from thunkwright.fusion.outline import outline
 from thunkwright.fusion.reasons import Boundary, Refusal
@@ -30,15 +32,23 @@ class Fuse:
     target: Target
     is_matmul: Callable[[Instr], bool]
     group: type[Group] = Group  # which brings the cost model
+    assigns_layouts: bool = False
     name = "fuse"
 
     def __call__(self, module: Module, context: Context | None = None) -> bool:
         remarks = context.record.remarks if context and context.record and context.options.after_pass else None
-        return any([self._fuse(each, remarks) for each in control_flow_computations(module)])  # noqa: C419
+        computations = control_flow_computations(module)
+        calls = Counter(called for each in computations for instr in each.callers for called in instr.op.called)
+        loops = [instr for each in computations for instr in each.callers if isinstance(instr.op, ops.While)]
+        own_loops = {loop.op.called[1]: loop for loop in loops if all(calls[each] == 1 for each in loop.op.called)}
+        # A loop's body comes before its caller, which has to deliver the state in the layout that the body chose.
+        return any([self._fuse(each, own_loops.get(each), remarks) for each in reversed(computations)])  # noqa: C419
 
-    def _fuse(self, computation: Computation, remarks: list[object] | None) -> bool:
+    def _fuse(self, computation: Computation, loop: Instr | None, remarks: list[object] | None) -> bool:
         _normalise(computation)
         found = StageFinder(computation, self.target.vector_bytes // 4, self.is_matmul)
+        if self.assigns_layouts:
+            assign_layouts(computation, found, loop, self.target.vector_bytes)
         grouping = _Grouping(computation, found, self.target)
         groups = grouping.groups(self.group)
         crossings = [] if remarks is None else list(grouping.crossings(groups))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from thunkwright.fusion.groups import Group, StageSummary
+from thunkwright.fusion.loops import storage
 from thunkwright.fusion.loops.plan import FusionPlan, StagePlan
 from thunkwright.ir import Builder, Computation, Instr, Shape, ops
 
@@ -82,6 +83,7 @@ def _body(
             tuple(numbers[stored[root]] for root in fact.stage.roots),
             tuple(cut[fact.stage] for cut, _ in cuts),
             group.is_partial(fact),
+            tuple(cut.halo(fact.stage) for cut, _ in cuts) if any(fact.stage in cut.halos for cut, _ in cuts) else (),
         )
         for fact in facts
     )
@@ -109,20 +111,21 @@ def _reuses(group: Group, facts: list[StageSummary], sources: list[Instr]) -> It
             for root, old in zip(stage.roots, stage.updated, strict=True):
                 if sum(other.stage.updated.count(old) + (old in other.stage.reads) for other in facts) == 1:
                     yield group.results.index(root), sources.index(old)
-        results = [root for root in stage.roots if root in group.results and root.shape.layout is None]
+        results = [root for root in stage.roots if root in group.results and not storage.panel_width(root.shape.layout)]
         if stage.kind != "map" or not results or (len(results) > 4 and results[0].shape.bytes < _WORTH_REUSING):
             continue
         for operand, source in enumerate(sources):
-            if source.shape.dims != stage.dims or source.shape.layout is not None:
+            if source.shape.dims != stage.dims:
                 continue
             in_step = all(index == stage.index for index in stage.reads.get(source, ()))
             later = any(source in other.ties for other in facts[number + 1 :])
             same_block = all(
-                other.ties[source].get(cut[other.stage]) == cut[stage]
+                other.ties[source].get(cut[other.stage]) == cut[stage] and other.stage not in cut.halos
                 for other in facts[:number]
                 if source in other.ties
                 for cut, _ in group.used_cuts
             )
             if in_step and same_block and not later:
-                alike = (root for root in results if root.shape.dtype.size == source.shape.dtype.size)
+                lying = source.shape.dtype.size, source.shape.layout
+                alike = (root for root in results if (root.shape.dtype.size, root.shape.layout) == lying)
                 yield from ((group.results.index(root), operand) for root in alike)

@@ -18,6 +18,7 @@ class Axis(NamedTuple):
     is_minor: bool  # vectors run along it, so a short tile should be whole vectors
     partial_bytes: int  # of the results that cutting it leaves partial
     required: bool = False  # the kernel is only possible if this axis is cut
+    repeated_cycles: int = 0  # of the work that two neighbouring blocks both do
 
 
 class Traffic(NamedTuple):
@@ -83,6 +84,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     cut = [(number, tiles[number], count) for number, count in enumerate(counts) if count > 1]
     blocks = math.prod(counts)
     total: float = work.cycles + blocks * work.stages * costs.STAGE_START
+    total += sum((count - 1) * work.axes[number].repeated_cycles for number, _, count in cut)
     held = inside = beyond_cache = 0.0
     for size, steps, passes, inner_passes, replaces in work.traffic:
         part, repeats, run, between = float(size), 1, size, 0.0

@@ -26,6 +26,10 @@ def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program
     header, targets = source[: source.index("\n")].removeprefix("// "), callbacks.Targets()
     chosen: dict[str, Any] = {"donate": boundary.donated, "passes": (*defaults.passes, *users_passes)}
 
+    is_pure = not callbacks.calls_users_code(source)
+    if is_pure and defaults.weights is None and len(settings.devices) == 1:
+        chosen["weights"] = "guess"
+
     def annotated() -> str:
         return translate(code, options, with_metadata=True).text
 
@@ -59,7 +63,7 @@ def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program
         donated=boundary.donated,
         replicas=settings.replicas,
         result_memory_kinds=boundary.result_memory_kinds,
-        is_pure=not is_watched and not callbacks.calls_users_code(source),
+        is_pure=is_pure and not is_watched,
         take_callbacks=targets.take_callbacks,
         parameter_orders=laid_out.parameter_orders if laid_out else (),
         result_orders=laid_out.result_orders if laid_out else (),

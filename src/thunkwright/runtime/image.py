@@ -38,6 +38,7 @@ class Image:
     labels: list[str]  # what a trace calls each command
     name: str = ""  # of the module
     devices: int = 1
+    preparations: list[tuple[int, str]] = field(default_factory=list)  # of its last parameters: their sources, and how
     thunks: dict[int, Thunk] = field(default_factory=dict)  # by the number of their command. They are not stored
 
     @property

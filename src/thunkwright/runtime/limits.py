@@ -9,6 +9,11 @@ def require_memory(needed: int) -> None:
         raise lack_of_memory(needed)
 
 
+def most_packed_bytes() -> int:
+    """Of weights that are kept in a second, packed form."""
+    return this_system().memory_bytes() // 8
+
+
 def lack_of_memory(needed: int) -> LimitError:
     limit = this_system().memory_bytes()
     have = "there is only" if needed > limit else "too little is free of"

@@ -7,6 +7,7 @@ from thunkwright.backends.cpu.matmul.one_hot import index_by_labels
 from thunkwright.backends.cpu.matmul.operands import is_matmul
 from thunkwright.backends.cpu.matmul.phases import split_dilated_inputs
 from thunkwright.backends.cpu.matmul.prepare import PrepareMatmuls
+from thunkwright.backends.cpu.matmul.weights import PackOnce
 from thunkwright.backends.shared import tidy_tuples
 from thunkwright.fusion import Fuse
 from thunkwright.fusion.prepare.prefixes import rewrite_prefixes
@@ -37,20 +38,21 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         split_dilated_inputs,
         prepare_concatenations,
         *overlap.fenced(library_rewriter),  # before dots take the forms that our kernels want
-        *to_kernels(target, overlap),
+        *to_kernels(target, options, overlap),
         *overlap.hide_latency,  # it reorders the schedule
     ]
 
 
-def to_kernels(target: Target, overlap: Overlap) -> list[PassLike]:
+def to_kernels(target: Target, options: Options, overlap: Overlap) -> list[PassLike]:
     """The library rewriter also runs these by themselves, to time a subgraph on our kernels."""
     return [
-        PrepareMatmuls(target),
+        PrepareMatmuls(target, options),
         cse,  # of packed operands
         hoist_invariants,  # so that a loop does not pack its weights in every turn
         tidy_tuples,  # not all of simplify, which would undo the forms that matmuls were given
+        PackOnce(options),
         dce,
-        *overlap.fenced(Fuse(target, is_matmul)),
+        *overlap.fenced(Fuse(target, is_matmul, assigns_layouts=True)),
         alternate_loop_buffers,  # after fusion, which decides what can be updated in place
         schedule,
     ]

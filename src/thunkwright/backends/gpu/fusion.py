@@ -28,6 +28,8 @@ _SECTOR = 32  # bytes
 class DeviceGroup(Group):
     """Every axis is cut to single rows, and none cuts a reduction. A lone loop is not cut at all."""
 
+    has_halos = False
+
     def __init__(
         self, facts: list[StageSummary], cuts: list[Cut], target: Target, escapes: Callable[[Instr, list[Stage]], bool]
     ) -> None:
@@ -36,7 +38,7 @@ class DeviceGroup(Group):
 
     def _tiling(self) -> Tiling:
         first = self.stages[0]
-        extents = tuple(first.variables[cut[first]].extent for cut in self.cuts)
+        extents = tuple(cut.extent for cut in self.cuts)
         if len(self.stages) == 1 and first.kind in ("map", "update", "scatter"):
             points, moved = math.prod(first.dims), sum(size for size, _, _ in self._transfers())
             return Tiling(_LAUNCH + _STAGE + _busy_time(moved, points, points), extents, 1)

@@ -220,6 +220,8 @@ class Addressing:
         picks = [lead + lane * stride for lane in range(width)]
         if first.low - lead >= 0 and first.high - lead + step * width <= size:
             wide = (start + -lead).load(step * width)  # what the idle lanes read lies within the buffer
+        elif stride == 1 and mask is None and not guards:
+            wide = start.load(width)
         elif stride == 1:
             for guard in guards:
                 inside = self.within(guard.inner, guard.limit)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from thunkwright.fusion.halos import Halo
 from thunkwright.fusion.loops import definitions, idioms, storage, sums
 from thunkwright.fusion.loops.definitions import converted
-from thunkwright.fusion.loops.index import ZERO, Var, flatten
+from thunkwright.fusion.loops.index import ZERO, Affine, Var, flatten
 from thunkwright.fusion.loops.nodes import (
     Apply,
     BlockStage,
@@ -29,6 +30,19 @@ from thunkwright.fusion.loops.stage import StageLowering, is_product, loop_dims,
 from thunkwright.ir import Instr, dtypes, ops
 
 _WORTH_SHARING = 1024  # bytes: smaller buffers may end up in registers
+
+
+def _widened(span: Span, halo: Halo, origins: dict[tuple[Affine, int], Var]) -> Span:
+    """A span with its halo. One that would stick out of its array is moved inside, so all blocks have one size."""
+    start, size = span
+    for reach in halo:
+        start, size = start * reach.stride + reach.low, reach.covering(size)
+        last = reach.extent - size
+        if not start.terms or not last:
+            start = ZERO + min(max(start.constant, 0), last)
+        elif start.low < 0 or start.high > last:
+            start = origins.setdefault((start, last), Var(f"origin{len(origins)}", last + 1)).index
+    return start, size
 
 
 class Lowering:
@@ -64,7 +78,7 @@ class Lowering:
         size, start = stride * self.plan.tasks, self.workspace_bytes
         self.workspace_bytes += size * dtype.size
         buffer = KernelBuffer(f"partial{start}", dtype, size, "argument", len(self.arguments), start)
-        return Array(buffer, root.shape.dims, start=self.task.index * stride)
+        return Array(buffer, root.shape.dims, root.shape.layout, start=self.task.index * stride)
 
     def _summed_axes(self, stage: StagePlan) -> list[int]:
         rank = len(loop_dims(stage.kind, self.instrs[stage.roots[0]]))
@@ -101,8 +115,8 @@ class Lowering:
 
     def _pieces(self) -> Iterator[list[tuple[Var, Span]]]:
         """Per axis: its whole tiles, then what they leave."""
-        first = self.plan.stages[0]
         for axis, tile in enumerate(self.plan.tiles):
+            first = next(stage for stage in self.plan.stages if not (stage.halos and stage.halos[axis]))
             count, rest = divmod(self._extents(first)[first.axes[axis]], tile)
             block = Var(f"b{axis}", count)
             yield [(block, (block.index * tile, tile))] + [(Var("last", 1), (ZERO + count * tile, rest))] * bool(rest)
@@ -110,10 +124,11 @@ class Lowering:
     def _region(self, pieces: Sequence[tuple[Var, Span]]) -> Region:
         arrays = {instr: array for instr, array in self.arguments.items() if isinstance(instr.op, ops.Parameter)}
         stages: list[BlockStage] = []
+        origins: dict[tuple[Affine, int], Var] = {}
         for stage in self.plan.stages:
             spans = [(ZERO, extent) for extent in self._extents(stage)]
-            for position, (_, span) in zip(stage.axes, pieces, strict=True):
-                spans[position] = span
+            for axis, (position, (_, span)) in enumerate(zip(stage.axes, pieces, strict=True)):
+                spans[position] = _widened(span, stage.halos[axis], origins) if stage.halos else span
             roots = [self.instrs[position] for position in stage.roots]
             rank = len(loop_dims(stage.kind, roots[0]))
             targets = [
@@ -125,7 +140,8 @@ class Lowering:
                 stages.append(self._carry(stage, spans[:rank], [var for var, _ in pieces]))
             arrays.update(zip(roots, targets, strict=True))
         self._share(stages)
-        return Region(tuple(var for var, _ in pieces if var.extent > 1), tuple(stages))
+        grid = tuple(var for var, _ in pieces if var.extent > 1)
+        return Region(grid, tuple(stages), tuple((var, start) for (start, _), var in origins.items()))
 
     def _local(self, root: Instr, position: int, spans: Sequence[Span]) -> Array:
         return local_array(f"local{position}", root.shape.dtype, spans, root.shape.layout)

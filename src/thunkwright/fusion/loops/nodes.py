@@ -210,6 +210,7 @@ class Region:
 
     grid: tuple[Var, ...]
     stages: tuple[BlockStage, ...]
+    origins: tuple[tuple[Var, Affine], ...] = ()  # of halos: each variable is its index, clamped to its own range
 
     @property
     def blocks(self) -> int:

@@ -2,8 +2,9 @@
 
 import functools
 import json
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from thunkwright.fusion.halos import Halo, Reach
 from thunkwright.ir import Instr, ops
 
 UNFUSED = '{"fused":false}'
@@ -17,6 +18,7 @@ class StagePlan(NamedTuple):
     roots: tuple[int, ...]  # positions among the fused instructions
     axes: tuple[int, ...]  # per axis of the grid, which of the stage's loops it cuts: result dimensions come first
     partial: bool  # an axis cuts a reduction, so each task keeps a partial result
+    halos: tuple[Halo, ...] = ()  # per axis, unless all are empty
 
 
 class FusionPlan(NamedTuple):
@@ -28,14 +30,23 @@ class FusionPlan(NamedTuple):
     reuses: tuple[tuple[int, int], ...]  # (result, operand): the two may share memory
 
     def encode(self) -> str:
-        fields = self._asdict() | {"stages": [stage._asdict() for stage in self.stages]}
+        fields = self._asdict() | {"stages": [_encode_stage(stage) for stage in self.stages]}
         return json.dumps(fields, separators=(",", ":"))
+
+
+def _encode_stage(stage: StagePlan) -> dict[str, Any]:
+    return {name: value for name, value in stage._asdict().items() if name != "halos" or value}
+
+
+def _decode_stage(fields: dict[str, Any]) -> StagePlan:
+    halos = tuple(tuple(Reach(*reach) for reach in halo) for halo in fields.get("halos", ()))
+    return StagePlan(fields["kind"], tuple(fields["roots"]), tuple(fields["axes"]), fields["partial"], halos)
 
 
 @functools.lru_cache(maxsize=256)
 def _decode(text: str) -> FusionPlan:
     fields = json.loads(text)
-    stages = tuple(StagePlan(s["kind"], tuple(s["roots"]), tuple(s["axes"]), s["partial"]) for s in fields["stages"])
+    stages = tuple(map(_decode_stage, fields["stages"]))
     updates, reuses = (tuple((a, b) for a, b in fields[key]) for key in ("updates", "reuses"))
     return FusionPlan(tuple(fields["tiles"]), fields["tasks"], fields["cycles"], stages, updates, reuses)
 

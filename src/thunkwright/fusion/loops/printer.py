@@ -27,6 +27,7 @@ def print_grid(grid: Grid) -> str:
     lines += _stages(grid.prologue, "  ")
     for region in grid.regions:
         lines.append(f"  for its share of {_loops(region.grid)}:")
+        lines += [f"    {var} = clamp({index}, 0, {var.high})" for var, index in region.origins]
         lines += _stages(region.stages, "    ")
     return "\n".join(lines)
 

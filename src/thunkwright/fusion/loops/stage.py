@@ -73,11 +73,16 @@ class StageLowering:
 
     def __post_init__(self) -> None:
         self.main = main_instr(self.roots[0])
+        # The loops run as the result lies in memory.
+        self._order = (
+            storage.major_to_minor(self.roots[0].shape) if self.plan.kind != "scatter" else range(len(self.spans))
+        )
         self._restart({})
 
     def _restart(self, inner: dict[int, int]) -> None:
         self.reader = ArrayReader(self.arrays, self.main if self.reduced else None, self.reduced)
         self.loops, self.index = loops_over(self.spans, "i", inner)
+        self.loops = [var for d in self._order for var in self.loops if var in self.index[d].terms]
 
     def stages(self) -> list[BlockStage]:
         if self.plan.kind == "prefix":
@@ -125,7 +130,8 @@ class StageLowering:
         """The stage cut where a pad or a concatenation changes sides, if that would happen within a vector's reach."""
         tests = [test for x in nodes if isinstance(x, Where) for test in zip(x.indices, x.limits, strict=True)]
         inside = 1
-        for d, (origin, size) in reversed(list(enumerate(self.spans[: len(self.spans) - skipped])) if tests else []):
+        for d in reversed(self._order[: len(self.spans) - skipped] if tests else []):
+            origin, size = self.spans[d]
             var, edges = (self.index[d] - origin).as_var, {0, size}
             for index, limit in tests:
                 if var and (step := index.terms.get(var)) and len(index.terms) == 1:
@@ -140,7 +146,8 @@ class StageLowering:
         return []
 
     def _are_columns(self, parts: list["StageLowering"]) -> bool:
-        return all(part.spans[:-1] == self.spans[:-1] and part.spans[-1][1] == 1 for part in parts)
+        are_last = all(part.spans[:-1] == self.spans[:-1] and part.spans[-1][1] == 1 for part in parts)
+        return are_last and self._order[-1] == len(self.spans) - 1
 
     def _woven(self, parts: list["StageLowering"]) -> list[BlockStage]:
         """Parts that are the columns of a stack, as one nest: it shares their work, and stores whole rows."""
@@ -184,7 +191,7 @@ class StageLowering:
         for atom in (atom for index in indices for atom in index.atoms() if isinstance(atom, Quotient | Remainder)):
             for d, (origin, size) in enumerate(self.spans):
                 var, step = (self.index[d] - origin).as_var, atom.divisor
-                fits = size % step == 0 or (may_cut and step <= 4 and d == len(self.spans) - 1)
+                fits = size % step == 0 or (may_cut and step <= 4 and d == self._order[-1])
                 if var and atom.inner.terms.get(var) == 1 and size > step and fits:
                     inner[d] = min(step, inner.get(d, size))
         return inner

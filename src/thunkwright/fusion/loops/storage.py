@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thunkwright.fusion.loops.index import Affine, flatten
-from thunkwright.ir import Layout, Shape
+from thunkwright.ir import Builder, Instr, Layout, Shape, ops
 
 
 def panel_layout(dims: Sequence[int], depth_rank: int, width: int, group: int = 1) -> Layout:
@@ -26,6 +26,10 @@ def panel_width(layout: Layout | None) -> int | None:
 
 def group_size(layout: Layout | None) -> int:
     return layout.tiles[1][0] if layout and len(layout.tiles) > 1 else 1
+
+
+def major_to_minor(shape: Shape) -> Sequence[int]:
+    return shape.layout.minor_to_major[::-1] if shape.layout else range(shape.rank)
 
 
 def stored_size(dims: Sequence[int], layout: Layout | None) -> int:
@@ -53,6 +57,29 @@ def _in_panels(index: Sequence[Affine], dims: Sequence[int], layout: Layout) -> 
     placed = [*index[:batch], index[-1] // width, *index[batch:-2], index[-2] // group, index[-1] % width]
     sizes = [*dims[:batch], -(-dims[-1] // width), *dims[batch:-2], dims[-2] // group, width]
     return [*placed, index[-2] % group], [*sizes, group]
+
+
+def as_stored(b: Builder, x: Instr, layout: Layout | None) -> Instr:
+    """The row-major array whose bytes are those of `x` in panels, or `x` itself if it has no layout."""
+    if layout is None:
+        return x
+    (*front, depth, columns), group, width = x.shape.dims, group_size(layout), layout.tiles[0][-1]
+    if extra := -columns % width:
+        x = b.add(ops.Pad((*[(0, 0, 0)] * (len(front) + 1), (0, extra, 0))), x, b.constant(0, x.shape.dtype))
+    x = b.reshape(x, [*front, depth // group, group, (columns + extra) // width, width])
+    batch, steps = x.shape.rank - 2 - len(layout.tiles[0]), len(front)
+    return b.transpose(x, [*range(batch), steps + 2, *range(batch, steps + 1), steps + 3, steps + 1])
+
+
+def stored_array(array: NDArray[Any], layout: Layout | None) -> NDArray[Any]:
+    """The same for a value that is known."""
+    if layout is None or not panel_width(layout):
+        return array
+    index: Any = np.indices(array.shape, sparse=True)
+    placed, sizes = _in_panels(index, array.shape, layout)
+    stored = np.zeros(sizes, array.dtype)
+    stored[tuple(placed)] = array
+    return stored
 
 
 def logical_array(data: NDArray[np.uint8], shape: Shape) -> NDArray[Any]:

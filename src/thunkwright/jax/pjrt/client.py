@@ -36,6 +36,7 @@ from thunkwright.jax.pjrt.topology import Topology
 from thunkwright.runtime import host
 from thunkwright.runtime.core.language import WORD, Procedure
 from thunkwright.runtime.devices.starting import ClusterState
+from thunkwright.runtime.limits import most_packed_bytes
 from thunkwright.support import provenance
 
 _PLATFORM = "cpu"  # libraries take any other name for an accelerator's, or refuse it
@@ -78,6 +79,7 @@ class _Client:
             row_major=arena.array(orders.record(Layout.row_major(rank)) for rank in range(_USUAL_RANKS)),
             row_major_count=_USUAL_RANKS,
             ready=arena.record(Event, outcome=arena.data(pack_outcome(Status.OK, "", owners=0))).address,
+            room_for_forms=most_packed_bytes(),
             lanes=arena.array(Lane.pack() * LANES),
             **arena.sized(name=_PLATFORM, version=f"thunkwright {provenance.VERSION}"),
         )

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from thunkwright.compiler.weights import Preparation, WithPreparations
 from thunkwright.errors import DeviceError
 from thunkwright.ir import Layout, Shape, dtypes
 from thunkwright.jax.pjrt import orders, protos
 from thunkwright.jax.pjrt.api import TYPE_CODES, Args, Code, HostCallbacks, SerializeArgs
 from thunkwright.jax.pjrt.core.execute import LONGEST_INLINE_NS
+from thunkwright.jax.pjrt.core.forms import Packing
 from thunkwright.jax.pjrt.core.handles import Loaded, Result
 from thunkwright.jax.pjrt.program import MEMORY_KINDS, Order, Program
 from thunkwright.jax.pjrt.records import Arena, Record, object_at, words_at
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from thunkwright.jax.pjrt.spread import Spread
 
 _CACHE_LINE_PAIR = 128  # which two devices should not share
+_form_keys: dict[str, int] = {}  # by the text of the program that makes the form
+_fresh_keys = itertools.count()
 
 
 class LoadedProgram:
@@ -43,7 +47,9 @@ class LoadedProgram:
         kind_names = {kind: arena.data(kind.encode()) for kind in set(kinds)}
         self._own = topology.own_among(program.devices)
         self.spread = _spread(program, topology)
-        plan = host.start().plan_of((self.spread.executable.one if self.spread else program.executable).__call__)
+        one = self.spread.executable.one if self.spread else program.executable
+        core, preparations = (one.core, one.preparations) if isinstance(one, WithPreparations) else (one, ())
+        plan = host.start().plan_of(core.__call__)
         leaves_end = LEAVES_OFFSET + (len(self._parameters) + len(results)) * WORD
         self._scratch_bytes = aligned(Record(CallPlan, plan)["scratch_bytes"] if plan else leaves_end, _CACHE_LINE_PAIR)
         logical_ids = (divmod(position, self._partitions) for position in self._own)
@@ -61,6 +67,8 @@ class LoadedProgram:
                 map(orders.of_buffer, program.parameter_orders or [()] * len(self._parameters))
             ),
             parameter_count=len(self._parameters),
+            packings=arena.array(itertools.chain(*map(_packing, preparations if plan else ()))),
+            packing_count=len(preparations) if plan else 0,
             donated=arena.array(program.donated),
             donated_count=len(program.donated),
             results=arena.array(itertools.chain(*map(self._result, results, result_orders, kinds))),
@@ -160,6 +168,17 @@ def _spread(program: Program, topology: Topology) -> "Spread | None":
     from thunkwright.jax.pjrt.spread import Spread  # only a program on several devices pays for the import
 
     return Spread(program, topology)
+
+
+def _packing(preparation: Preparation) -> list[int]:
+    packer = preparation.executable
+    assert packer._signature.result is not None
+    return Packing.pack(
+        source=preparation.source,
+        plan=host.start().plan_of(packer.__call__),
+        key=_form_keys.setdefault(preparation.text, next(_fresh_keys)),
+        bytes=packer._signature.result.bytes,
+    )
 
 
 def _callbacks(address: int) -> list[object]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from thunkwright.analysis.loops import known_trip_count
 from thunkwright.fusion.loops.plan import has_plan, plan_of
-from thunkwright.fusion.loops.storage import stored_bytes
-from thunkwright.ir import Computation, Instr, Module, Shape, ops
+from thunkwright.fusion.loops.storage import stored_array, stored_bytes
+from thunkwright.ir import Computation, Instr, Layout, Module, Shape, ops
 from thunkwright.scheduling.buffers.steps import Branch, Buffer, Compute, Loop, Move, Step, View
 from thunkwright.scheduling.buffers.values import Value, Values, leaf_shapes, only_forwards
 
@@ -38,7 +38,7 @@ class _Body:
         parameters: Sequence[Buffer],
         writable: Collection[Buffer],
         known: dict[Computation, Values],
-        constants: dict[ops.Literal, Buffer],
+        constants: dict[tuple[ops.Literal, Layout | None], Buffer],
     ) -> None:
         self._known, self._constants = known, constants
         self._values = values = Values.cached(computation, known)
@@ -82,8 +82,10 @@ class _Body:
         if isinstance(op, ops.Parameter):
             return
         if isinstance(op, ops.Constant):
-            array = op.literal.array
-            self._bind((instr, 0), self._constants.setdefault(op.literal, Buffer(array.nbytes, "constant", array)))
+            if (key := (op.literal, instr.shape.layout)) not in self._constants:
+                array = stored_array(op.literal.array, instr.shape.layout)
+                self._constants[key] = Buffer(array.nbytes, "constant", array)
+            self._bind((instr, 0), self._constants[key])
             return
         inputs = self._views(*instr.operands)
         taken: dict[int, Buffer] = {}

@@ -7,6 +7,7 @@ from thunkwright.backends.cpu.matmul.tiles import emit_matmul
 from thunkwright.codegen.kernel import Frame
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.nests.addressing import Addressing
+from thunkwright.codegen.values import clamp
 from thunkwright.fusion.loops.nodes import BlockStage, Grid, KernelBuffer, Matmul, Nest, Repeat
 from thunkwright.ir.dtypes import U8, U64
 
@@ -37,6 +38,8 @@ class GridEmitter:
                 with fn.when(number < region.blocks) if len(grid.regions) > 1 else fn.scope():
                     for var in reversed(region.grid):
                         self._addressing.bound[var], number = number % var.extent, number / var.extent
+                    for var, index in region.origins:
+                        self._addressing.bound[var] = clamp(self._addressing.number(index), 0, var.high)
                     self._stages(region.stages, region.blocks)
                 start += region.blocks
 

@@ -13,6 +13,7 @@ from thunkwright.target import Target
 
 _UNROLLED_FOLD = 16
 _CODE_BUDGET = 320  # instructions that unrolling may make of one body
+_SLIDING_BUDGET = 72  # copies of a window's tap
 _WORTH_UNROLLING = 3000  # instructions run, per call of the program
 _TOO_FEW_FOR_VECTORS = 4  # points
 _POINTS_IN_REGISTERS, _STEPS_IN_REGISTERS = 64, 8  # the most for which a nest's arrays can stay there
@@ -176,6 +177,7 @@ class Schedule:
             for level in self._woven_levels():  # before transposes use up the budget
                 self._grow(level, level.extent)
             self._unroll_transposes(free)
+            self._unroll_sliding(free, vector_steps)
             self._unroll_short_loops(free)
             self._unroll_for_overlap(free, vector_steps)
         if vector and vector.masked and vector.unroll == 1:
@@ -246,6 +248,17 @@ class Schedule:
                     across.unroll = 1 << (run.bit_length() - 1)
                     self._copies *= across.unroll
                     self._body += 6  # each copy's share of the shuffles
+
+    def _unroll_sliding(self, free: list[Level], vector_steps: float) -> None:
+        """Neighbouring places of a window share most of their loads, and all of their weights."""
+        taps = [levels[-1] for levels in self.folds.values() if levels and levels[-1].is_unrolled]
+        if self.vector not in free or len(self.folds) != 1 or not taps or vector_steps < _LONG_RUN:
+            return
+        for level in (level for level in reversed(free) if level is not self.vector and level.unroll == 1):
+            steps = [(offset.stride(level.var), offset.stride(taps[0].var)) for offset, _ in self._accesses]
+            if any(along and tap and along % tap == 0 and along // tap < taps[0].extent for along, tap in steps):
+                self._grow(level, self._target.vector_registers // 4, _SLIDING_BUDGET * self._body)
+                return
 
     def _unroll_chains(self, free: list[Level]) -> None:
         """Independent accumulators hide the latency of a reduction's chain."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from thunkwright.backends.cpu.matmul.operands import TRANSPOSING, Operands, Product, is_worthwhile, sum_type
 from thunkwright.fusion.loops import definitions
-from thunkwright.fusion.loops.views import strides
+from thunkwright.fusion.loops.views import STRIDED_VIEWS, strides
+from thunkwright.fusion.stages import is_fusible
 from thunkwright.ir import Builder, DType, Instr, Shape, ops
 
 
@@ -36,19 +37,20 @@ def as_matmul(operands: Operands, instr: Instr) -> Product | None:
     labels, size, depth = op.dim_labels, instr.shape.size, definitions.reduction_size(instr)
     features = dims[labels.output[1]] // (op.feature_group_count * op.batch_group_count)
     minor = max((d for d, extent in enumerate(dims) if extent > 1), default=0)
+    transposing = TRANSPOSING / operands.layers  # the layers in between take the layout of their neighbours
 
     def cycles(role: int, rows: int, columns: int, at_once: int = 1) -> float:
         if not is_worthwhile(rows, columns, depth):
             return math.inf
         multiplying = size / columns * depth * operands.vectors(columns, x) / at_once
-        return multiplying + size * TRANSPOSING * (labels.output[role] != minor)
+        return multiplying + size * transposing * (labels.output[role] != minor)
 
     at_once = _steps_at_once(operands, op, x, instr.operands[1], sum_type(instr))
     by_features, by_pixels = cycles(1, size // dims[labels.output[1]], features, at_once), math.inf
     row = max(range(2, len(dims)), key=labels.output.__getitem__, default=None)
     if row is not None and op.window[row - 2].stride == 1:
         by_pixels = 1.15 * cycles(row, features, dims[labels.output[row]])  # its loads are not aligned
-        by_pixels += x.shape.size * TRANSPOSING * (strides(x)[labels.input[row]] != 1)
+        by_pixels += x.shape.size * transposing * (strides(x)[labels.input[row]] != 1)
     if row is not None and by_pixels < by_features:
         return lambda x, kernel, total: _along_pixels(operands, op, row, x, kernel, total)
     return None if by_features == math.inf else lambda x, kernel, total: _along_features(operands, op, x, kernel, total)
@@ -60,16 +62,24 @@ def _steps_at_once(operands: Operands, op: ops.Convolution, x: Instr, kernel: In
     return operands.steps_at_once(x, kernel, total, x.shape.dims[op.dim_labels.input[1]]) if ungrouped else 1
 
 
+def _comes_from_a_layer(operands: Operands, x: Instr) -> bool:
+    """Whether it is computed among other convolutions, and so may as well be written with its channels last."""
+    while isinstance(x.op, (*STRIDED_VIEWS, ops.Pad)):
+        x = x.operands[0]
+    return operands.layers > 1 and is_fusible(x) and not isinstance(x.op, ops.GetTupleElement)
+
+
 def _along_features(operands: Operands, op: ops.Convolution, x: Instr, kernel: Instr, total: DType) -> Instr:
     b, labels, rank = operands.b, op.dim_labels, x.shape.rank
     at_once = _steps_at_once(operands, op, x, kernel, total)
     dtype, kernel_dtype = operands.dtypes(x, total, at_once)
     (kernel_order, kernel_labels), (order, output_labels) = _with_last(labels.kernel, 0), _with_last(labels.output, 1)
     x_labels = labels.input
-    if at_once > 1:
-        kernel_order, kernel_labels = _with_last(labels.kernel, 1, 0)
+    if at_once > 1 or _comes_from_a_layer(operands, x):
+        kernel_order, kernel_labels = _with_last(labels.kernel, *range(2, rank), 1, 0)
         x_order, x_labels = _with_last(labels.input, *range(2, rank), 1)
-        x = operands.contiguous(b.transpose(x, x_order))  # apart from the padding, which would make it a gather
+        x = b.transpose(x, x_order)
+        x = operands.contiguous(x) if at_once > 1 else x  # apart from the padding, which would make it a gather
     op = dataclasses.replace(op, dim_labels=ops.ConvLabels(x_labels, kernel_labels, output_labels))
     is_raised = at_once == 4 and x.shape.dtype is not dtype
     op, x = _padded(b, op, x if is_raised else b.convert(x, dtype))
@@ -90,8 +100,31 @@ def _along_pixels(operands: Operands, op: ops.Convolution, row: int, x: Instr, k
     return _restored(b, operands.matmul(op, operands.contiguous(x), b.convert(kernel, total), total), order)
 
 
-def with_explicit_padding(b: Builder, instr: Instr) -> Instr | None:
-    """For plain loops: padding the last dimension once beats masking the loads of every tap."""
+def for_plain_loops(operands: Operands, instr: Instr) -> Instr | None:
+    op, (x, kernel) = instr.op, instr.operands
+    assert isinstance(op, ops.Convolution)
+    channels = x.shape.dims[op.dim_labels.input[1]]
+    is_depthwise = op.feature_group_count == channels == instr.shape.dims[op.dim_labels.output[1]]
+    lie_last = strides(x)[op.dim_labels.input[1]] == 1 or _comes_from_a_layer(operands, x)
+    if is_depthwise and lie_last and channels * 4 >= operands.target.vector_bytes:
+        return _along_channels(operands, op, x, kernel, instr)
+    return _with_explicit_padding(operands.b, instr)
+
+
+def _along_channels(operands: Operands, op: ops.Convolution, x: Instr, kernel: Instr, instr: Instr) -> Instr:
+    """A depthwise convolution whose input, kernel and result all have their channels last."""
+    b, labels, spatial, total = operands.b, op.dim_labels, range(2, x.shape.rank), definitions.product_type(instr)
+    (x_order, x_labels), (order, output_labels) = (_with_last(y, *spatial, 1) for y in (labels.input, labels.output))
+    kernel_order, kernel_labels = _with_last(labels.kernel, *spatial, 0)
+    op = dataclasses.replace(op, dim_labels=ops.ConvLabels(x_labels, kernel_labels, output_labels))
+    op, x = _padded(b, op, b.convert(b.transpose(x, x_order), total))
+    kernel = b.convert(b.transpose(kernel, kernel_order), total)
+    kernel = kernel if strides(kernel)[-1] == 1 else operands.copied(kernel)
+    return _restored(b, b.add(op, x, kernel, shape=op.infer([x.shape, kernel.shape], instr.shape)), order)
+
+
+def _with_explicit_padding(b: Builder, instr: Instr) -> Instr | None:
+    """Padding the last dimension once beats masking the loads of every tap."""
     op, (x, kernel) = instr.op, instr.operands
     assert isinstance(op, ops.Convolution)
     minor = max((d for d, extent in enumerate(x.shape.dims) if extent > 1), default=0)

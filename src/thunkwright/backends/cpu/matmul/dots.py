@@ -11,6 +11,7 @@ _MOST_ALONG_DEPTH = 24  # rows or columns, which must stay in cache while the ot
 _STEP_ALONG_DEPTH, _SUMMING_LANES = 1.3, 5  # cycles, for each element of the result
 _DEEP_ENOUGH_TO_COPY, _USES_OF_A_COPY = 32, 32  # for an operand to be transposed for such loops
 _MOST_COPIED = 16  # rows or columns; with more, the micro-kernels are as fast and need no copy
+_PACKING_ONCE = 0.05  # cycles per element that stand for the memory which the packed form takes
 _HIDE_A_SHORT_PANEL = 4  # whole panels
 _WORTH_PADDING = 32  # rows, columns and steps, from which whole groups of steps repay a copy of the operands
 
@@ -52,7 +53,8 @@ def _cycles(operands: Operands, op: ops.Dot, left: Instr, right: Instr, transpos
         return math.inf
     left_steps, right_steps = strides(left), strides(right)
     multiplying = rows * depth * (operands.vectors(columns, left) + 0.3)
-    packing = depth * columns * (0.3 if any(right_steps[d] == 1 for d in free) else 1.2)
+    per_element = 0.3 if any(right_steps[d] == 1 for d in free) else 1.2
+    packing = depth * columns * (_PACKING_ONCE if operands.is_packed_once(right) else per_element)
     striding = rows * depth * (0 if any(left_steps[d] == 1 for d in op.lhs_contracting_dims) else 0.3)
     return multiplying + packing + striding + rows * columns * TRANSPOSING * transposed
 

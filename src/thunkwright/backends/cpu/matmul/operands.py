@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from thunkwright.backends.cpu.matmul import microkernel
+from thunkwright.backends.cpu.matmul.weights import Weights, mark_as_unchanging
 from thunkwright.fusion.loops import definitions, storage
 from thunkwright.fusion.loops.views import strides
-from thunkwright.ir import Builder, DType, Instr, Shape, ops
+from thunkwright.ir import Builder, DType, Instr, Layout, Shape, ops
 from thunkwright.ir.dtypes import S8, S32, U8
 from thunkwright.target import Target
 
@@ -39,7 +40,7 @@ def is_worthwhile(rows: int, columns: int, depth: int) -> bool:
 
 def is_loop_invariant(x: Instr) -> bool:
     """Whether `x` only views state that a loop hands on unchanged, so that work on it alone would be hoisted."""
-    while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse):
+    while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse | ops.Convert):
         x = x.operands[0]
     root = x.parent.root
     is_state = isinstance(x.op, ops.GetTupleElement) and isinstance(x.operands[0].op, ops.Parameter)
@@ -50,6 +51,17 @@ def is_loop_invariant(x: Instr) -> bool:
 class Operands:
     b: Builder
     target: Target
+    weights: Weights
+    layers: int  # the convolutions of the computation, which share the cost of a change of layout
+
+    def is_packed_once(self, x: Instr) -> bool:
+        return is_loop_invariant(x) or self.weights.holds(x)
+
+    def copied(self, x: Instr, layout: Layout | None = None) -> Instr:
+        copy = self.b.add(ops.Copy(), x, shape=Shape(x.shape.dtype, x.shape.dims, layout))
+        if self.is_packed_once(x):
+            mark_as_unchanging(copy)
+        return copy
 
     def vectors(self, columns: int, like: Instr) -> int:
         return -(-columns * max(like.shape.dtype.real.size, 4) // self.target.vector_bytes)
@@ -90,10 +102,9 @@ class Operands:
         if group == 1 and steps[-1] == 1:
             span = max(abs(steps[d]) * dims[d] for d in range(-1 - depth_rank, -1))
             dense = dims[-1] <= width and span <= 2 * math.prod(dims[-1 - depth_rank :])
-            if dense or (rows <= _FEW_ROWS and not is_loop_invariant(right)):
+            if dense or (rows <= _FEW_ROWS and not self.is_packed_once(right)):
                 return right
-        layout = storage.panel_layout(dims, depth_rank, width, group)
-        return self.b.add(ops.Copy(), right, shape=Shape(right.shape.dtype, dims, layout))
+        return self.copied(right, storage.panel_layout(dims, depth_rank, width, group))
 
     def matmul(self, op: ops.Op, first: Instr, second: Instr, total: DType) -> Instr:
         instr = self.b.add(op, first, second, shape=op.infer([first.shape, second.shape], Shape(total)))

@@ -30,6 +30,24 @@ class _Loop(NamedTuple):
     steps: tuple[int, ...]  # bytes, through left, right and result
 
 
+class _Upcoming(NamedTuple):
+    """The next panel, which the strips of this one prefetch."""
+
+    address: Value
+    step: int  # bytes between its rows
+    rows: int
+    is_packed: bool
+
+    def share(self, strip: Value, strips: int, lines: int, each: int) -> tuple[Value, Value]:
+        """Where a strip starts, and how far it moves with each step. A row has `lines`, and a step asks for `each`."""
+        start = Pointer(self.address, U8)
+        if self.is_packed:  # all strips take part, since asking faster than memory can answer stalls them
+            step = -(-self.step // strips)
+            return (start + strip * (step * self.rows)).address, strip.fn.index(step)
+        step_if_needed = select(strip * each <= lines, strip.fn.index(self.step), 0)
+        return (start + intrinsic("smin", strip * each, lines) * 64).address, step_if_needed
+
+
 Pointers = tuple[Pointer, ...]
 
 
@@ -82,7 +100,8 @@ def emit_matmul(
                 *per_segment, per_step = depth.as_read
                 table = fn.table(_offsets(per_segment, 1)).address
                 arguments = [table, segments, length, *map(fn.index, (*per_step.steps[:2], *run)), accumulate]
-                _strips(stage, rows, size, (left, gathered or right, result), arguments, ahead, depth.right_step)
+                upcoming = _Upcoming(ahead, depth.right_step, _points(depth.inner), depth.right_step == row_bytes)
+                _strips(stage, rows, size, (left, gathered or right, result), arguments, upcoming)
 
 
 def _points(loops: Sequence[_Loop]) -> int:
@@ -165,8 +184,7 @@ def _strips(
     columns: int,
     pointers: Pointers,
     arguments: list[Value],
-    next_panel: Value,
-    next_step: int,
+    upcoming: _Upcoming,
 ) -> None:
     """All rows of one panel, in strips of nearly equal height."""
     fn, total = pointers[0].fn, stage.result.dtype
@@ -182,7 +200,5 @@ def _strips(
             with _walking(fn, [_Loop(repeats, (0, 0, 0))], pointers) as (_, [strip]):
                 row = strip * height + first * (low + 1)
                 at, entries = (_moved(pointers, rows[0], row), table) if evenly_spaced else (pointers, table + row * 2)
-                # The first few strips share out the prefetching of every row of the next panel.
-                ahead = Pointer(next_panel, U8) + intrinsic("smin", (strip + first) * each, lines) * 64
-                step = select((strip + first) * each <= lines, fn.index(next_step), 0)
-                fn.call(name, None, *(p.address for p in at), entries.address, *arguments, ahead.address, step)
+                ahead = upcoming.share(strip + first, strips, lines, each)
+                fn.call(name, None, *(p.address for p in at), entries.address, *arguments, *ahead)

@@ -6,7 +6,7 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, select
 from thunkwright.ir.dtypes import U8
 from thunkwright.jax.pjrt.api import ONE_BIT_CODES, TYPE_CODES, Status
-from thunkwright.jax.pjrt.core import events
+from thunkwright.jax.pjrt.core import events, forms
 from thunkwright.jax.pjrt.core.handles import (
     Call,
     DeviceBuffer,
@@ -71,6 +71,8 @@ def stop_using(fn: Function, address: Value) -> None:
     leave_if(buffer.users.add(-1).ne(0))
     with fn.when(~events.has_happened(buffer.event)):
         _stop_wanting(buffer)
+    with fn.when(buffer.forms.ne(0), rare=True), locked(fn):
+        forms.drop_forms(fn, address)
     with fn.when(buffer.is_borrowed.eq(0) & buffer.data.ne(0)):
         blocks.release(fn, buffer.data)
     with fn.when(buffer.give_back.ne(0)):

@@ -60,6 +60,7 @@ class Plugin(Struct):
     sleeping_callers = AtomicField()
     is_closing = Field()
     first_running = Field()  # of the queued calls that have started
+    room_for_forms = Field()  # the bytes of packed weights that may still be kept
 
 
 def plugin(fn: Function) -> Plugin:
@@ -149,6 +150,9 @@ class DeviceBuffer(Struct):
     is_borrowed = Field()
     give_back = Field()  # null, or the lender's `give_back(data, lender)`
     lender = Field()
+    forms = Field()  # the first of its packed forms
+    views = Field()  # how many outsiders have the data's address
+    exposures = Field()  # how many have ever had it
 
     @property
     def dims(self) -> Value:
@@ -214,6 +218,8 @@ class Loaded(Struct):
     parameter_bytes = Field()
     parameter_orders = Field()
     parameter_count = Field()
+    packings = Field()  # each makes one more parameter, after those of the client
+    packing_count = Field()
     donated = Field()
     donated_count = Field()
     results = Field()

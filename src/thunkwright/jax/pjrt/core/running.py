@@ -1,7 +1,7 @@
 """Running a call whose arguments are ready, on the thread that asks.
 
-The call's scratch block has a part for each device, which holds the address of each argument and then of each result.
-The call owns a share of each result's block, and of each argument's that the program may write or keep.
+The call's scratch block has a part for each device, which holds the address of each argument, each packed weight and
+each result. The call owns a share of the blocks of the last two, and of each argument's that the program may write.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import Value, select
 from thunkwright.ir.dtypes import S64
-from thunkwright.jax.pjrt.core import buffers, clusters, events, python
+from thunkwright.jax.pjrt.core import buffers, clusters, events, forms, python
 from thunkwright.jax.pjrt.core.handles import Call, DeviceBuffer, Loaded, cancellation, locked, out_of_memory, plugin
 from thunkwright.runtime.core import blocks, driver, system
 from thunkwright.runtime.core.entry import LEAVES_OFFSET, CallPlan, Leaf, prepare_run
@@ -28,8 +28,12 @@ def _each_result(this: Call, scratch: Value) -> Iterator[tuple[DeviceBuffer, Poi
     """Loops over those of all devices, with the word that holds the block of each."""
     fn, loaded = scratch.fn, Loaded(this.loaded)
     with fn.loop(0, loaded.device_count) as device, fn.loop(0, loaded.result_count) as number:
-        place = _leaves(this, scratch, device) + (loaded.parameter_count + number)
+        place = _leaves(this, scratch, device) + (_input_count(loaded) + number)
         yield this.result(device * loaded.result_count + number), place
+
+
+def _input_count(loaded: Loaded) -> Value:
+    return loaded.parameter_count + loaded.packing_count
 
 
 @Procedure
@@ -66,6 +70,11 @@ def bind_arguments_of(fn: Function, address: Value, scratch: Value, device: Valu
         own(memory(loaded.donated)[position], is_written=1)
     with fn.when(loaded.plan.eq(0)), fn.loop(0, loaded.parameter_count) as number, fn.when(owned[number].eq(0)):
         own(number, is_written=0)  # Python wraps it in an array
+    with fn.loop(0, loaded.packing_count) as number:  # only a program on one device has any
+        packing, place = forms.Packing.item(loaded.packings, number), loaded.parameter_count + number
+        form = forms.share_form(fn, packing.address, this.argument(packing.source).address)
+        leaves[place] = owned[place] = form
+        leave_if(form.eq(0), out_of_memory(fn))
 
 
 @Procedure
@@ -74,7 +83,7 @@ def place_results(fn: Function, address: Value, scratch: Value, device: Value) -
     this, loaded = Call(address), Loaded(Call(address).loaded)
     leaves = _leaves(this, scratch, device)
     with fn.loop(0, loaded.result_count) as number:
-        result, leaf = Leaf.item(CallPlan(loaded.plan).results, number), leaves + (loaded.parameter_count + number)
+        result, leaf = Leaf.item(CallPlan(loaded.plan).results, number), leaves + (_input_count(loaded) + number)
         with fn.when(result.donor >= 0):
             leaf[0] = leaves[result.donor]
             blocks.retain(fn, leaf[0])
@@ -170,15 +179,15 @@ def run_call(fn: Function, address: Value) -> Value:
     this = Call(address)
     loaded, started = Loaded(this.loaded), system.nanoseconds(fn)
     leave_if(loaded.device_count.eq(0))  # all its devices belong to other processes
-    parts_end = loaded.device_count * loaded.scratch_bytes
-    scratch = blocks.acquire(fn, parts_end + this.argument_count * WORD)
+    parts_end, inputs = loaded.device_count * loaded.scratch_bytes, this.argument_count + loaded.packing_count
+    scratch = blocks.acquire(fn, parts_end + inputs * WORD)
     leave_if(scratch.eq(0), out_of_memory(fn))
     owned = memory(scratch + parts_end)
-    call(fn, "memset", owned.address, 0, this.argument_count * WORD)
+    call(fn, "memset", owned.address, 0, inputs * WORD)
     with _each_result(this, scratch) as (_, block):
         block[0] = 0
     error = compute(fn, address, scratch, owned.address)
-    with fn.loop(0, this.argument_count) as number, fn.when(owned[number].ne(0)):
+    with fn.loop(0, inputs) as number, fn.when(owned[number].ne(0)):
         blocks.release(fn, owned[number])
     with _each_result(this, scratch) as (result, block), fn.when(block[0].ne(0)):
         with fn.when(error.eq(0)):

@@ -7,7 +7,7 @@ from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic
 from thunkwright.ir.dtypes import S64, U8
 from thunkwright.jax.pjrt.api import Args, ClientCreateArgs, DefaultLayoutArgs, SerializeArgs, Status, UserDataArgs
-from thunkwright.jax.pjrt.core import buffers, events, python, queue, transfers
+from thunkwright.jax.pjrt.core import buffers, events, forms, python, queue, transfers
 from thunkwright.jax.pjrt.core.execute import execute_loaded
 from thunkwright.jax.pjrt.core.handles import (
     Device,
@@ -115,7 +115,14 @@ def _add_view(fn: Function, args: Value) -> Value:
     error = buffers.settle_address(fn, buffer)
     with fn.when(error.ne(0), rare=True):
         buffers.stop_using(fn, buffer)
+        fn.leave(error)
+    forms.expose(fn, buffer)
     return error
+
+
+def _remove_view(fn: Function, args: Value) -> None:
+    forms.conceal(fn, Args(args).handle)
+    buffers.stop_using(fn, Args(args).handle)
 
 
 def _data_address(fn: Function, args: Value) -> None:
@@ -125,6 +132,7 @@ def _data_address(fn: Function, args: Value) -> None:
     events.wait_for(fn, buffer.event)
     error = events.error_of(buffer.event)
     leave_if(error.ne(0), error)
+    forms.expose(fn, buffer.address)  # for good
     Args(args).first = buffer.data
 
 
@@ -273,7 +281,7 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Buffer_UnsafePointer": _data_address,
     "Buffer_OpaqueDeviceMemoryDataPointer": _fields(DeviceBuffer, "data"),
     "Buffer_IncreaseExternalReferenceCount": _add_view,
-    "Buffer_DecreaseExternalReferenceCount": _on_handle(buffers.stop_using),
+    "Buffer_DecreaseExternalReferenceCount": _remove_view,
     "Buffer_Layout": _layout_of_buffer,
     "Layout_Destroy": nothing,
     "Layout_Serialize": _getter(Order, lambda order: [order.text, order.text_size, *_no_deleter(order)]),

@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from support.native import agrees, whole_numbers
+
+
+def last_dimensions(executable, dims):
+    """Of the arrays of this shape that kernels store."""
+    stored = (x.shape for thunk in executable.thunks.walk() for x in thunk.writes)
+    fused = (x.shape for x in executable.module.instructions())
+    return {shape.layout.minor_to_major[0] for shape in (*stored, *fused) if shape.dims == dims and shape.layout}
+
+
+def turned(v, axis):
+    for _ in range(3):
+        v = jnp.clip(jnp.cross(v, axis) + v * (v * axis).sum(-1, keepdims=True), -5, 5)
+    return v
+
+
+def test_a_batch_of_short_vectors_lies_batch_last():
+    v, axis = whole_numbers(200, 3), whole_numbers(200, 3, seed=1)
+    assert last_dimensions(agrees(turned, v, axis), (200, 3)) == {0}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_loop_carries_its_state_batch_last(threads):
+    def orbit(v, axis):
+        return lax.fori_loop(0, 40, lambda _, v: jnp.clip(jnp.cross(v, axis), -5, 5), v)
+
+    executable = agrees(orbit, whole_numbers(333, 3), whole_numbers(333, 3, seed=1), threads=threads)
+    [loop] = [x for x in executable.module.instructions() if x.op.opcode == "while"]
+    assert {x.layout.minor_to_major for x in loop.shape.elements if x.rank == 2} == {(0, 1)}
+
+
+def test_updates_in_place_keep_the_layout_of_the_state():
+    def fill(m, v):
+        def step(i, m):
+            return (
+                m.at[:, i % 3].set(jnp.sign(jnp.cross(m[:, (i + 1) % 3], v))).at[:, jnp.array([2, 0]), 1].add(v[:, :2])
+            )
+
+        return lax.fori_loop(0, 20, step, m)
+
+    agrees(fill, whole_numbers(100, 3, 3), whole_numbers(100, 3))
+
+
+def test_long_rows_stay_as_they_are():
+    assert not last_dimensions(agrees(jax.nn.softmax, whole_numbers(64, 128), tolerance=1e-6), (64, 128))
+
+
+def test_channels_first_layers_pass_their_images_channels_last():
+    def network(x, *kernels):
+        x = lax.conv(x, kernels[0], (1, 1), "SAME") % 3
+        for kernel in kernels[1:]:
+            x = jnp.maximum(x + lax.conv(x, kernel, (1, 1), "SAME"), 0) % 3
+        return x.sum((2, 3))
+
+    kernels = whole_numbers(32, 3, 3, 3), *(whole_numbers(32, 32, 1, 1, seed=seed) for seed in range(3))
+    assert last_dimensions(agrees(network, whole_numbers(2, 3, 9, 9), *kernels), (2, 32, 9, 9)) == {1}
