@@ -1,4 +1,4 @@
-"""Our kernels, oneDNN, XNNPACK and the default choice, on dots and convolutions. Prints a Markdown table."""
+"""Our kernels, each library and the default choice, on dots and convolutions. Prints a Markdown table."""
 
 import argparse
 import functools
@@ -58,38 +58,45 @@ PROGRAMS = {
 }
 
 
-def library_in(executable):
-    text = str(executable.module)
-    return "oneDNN" if "__onednn_fusion" in text else "XNNPACK" if "__ynn_fusion" in text else "ours"
+LIBRARIES = {"onednn": "oneDNN", "xnnpack": "XNNPACK", "ynnpack": "YNNPACK"}
 
 
-def row(text, rounds, seconds):
+def has_fusion(executable, kind=""):
+    return f'{kind}_fusion"' in str(executable.module)
+
+
+def row(text, names, options, rounds, seconds):
     random = np.random.default_rng(0)
     shapes = [parameter.shape for parameter in tw.parse(text).entry.parameters]
     arguments = [random.standard_normal(shape.dims).astype(shape.dtype.numpy) for shape in shapes]
-    executables = [tw.compile(text, libraries=choice) for choice in ("none", "onednn", "xnnpack", "auto")]
-    times = np.empty((rounds, len(executables)))
-    for turn in times:
-        for side in random.permutation(len(executables)):
-            turn[side] = median_time(functools.partial(executables[side], *arguments), seconds)
-    ours, onednn, xnnpack, default = np.median(times, axis=0)
-    behind = np.median(times[:, -1] / times[:, int(onednn < ours)])  # within a round, so that drift cancels
-    _, has_onednn, has_xnnpack, _ = (library_in(executable) != "ours" for executable in executables)
-    shown = [ours, has_onednn and onednn, has_xnnpack and xnnpack, default]
-    cells = [f"{1e6 * t:,.{int(t < 1e-4)}f}" if t else "-" for t in shown]
-    return [*cells, library_in(executables[-1]), f"{behind:.2f}"]
+    sides = {name: tw.compile(text, libraries=name, **options) for name in ("none", *names, "auto")}
+    sides = {name: side for name, side in sides.items() if name not in names or has_fusion(side)}
+    times = {name: np.empty(rounds) for name in sides}
+    for turn in range(rounds):
+        for name in random.permutation(list(sides)):
+            times[name][turn] = median_time(functools.partial(sides[name], *arguments), seconds)
+    medians = {name: np.median(each) for name, each in times.items()}
+    best = min((name for name in sides if name not in ("xnnpack", "auto")), key=medians.get)
+    behind = np.median(times["auto"] / times[best])  # within a round, so that drift cancels
+    cells = [f"{1e6 * t:,.{int(t < 1e-4)}f}" if t else "-" for t in map(medians.get, ("none", *names, "auto"))]
+    chosen = "oneDNN" if has_fusion(sides["auto"], "onednn") else "YNNPACK" if has_fusion(sides["auto"]) else "ours"
+    return [*cells, chosen, f"{behind:.2f}"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.libraries", description=__doc__)
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--seconds", type=float, default=0.01, help="for each side in each round")
+    parser.add_argument("--ynnpack", metavar="FILE", default="", help="your shared build, which adds its column")
     args = parser.parse_args()
     os.environ["THUNKWRIGHT_CACHE"] = "off"
-    print("| Microseconds | Ours | oneDNN | XNNPACK | Default | It chose | Default / best allowed |")
-    print("|---|--:|--:|--:|--:|---|--:|")
+    names = [name for name in LIBRARIES if name != "ynnpack" or args.ynnpack]
+    titles = " | ".join(LIBRARIES[name] for name in names)
+    print(f"| Microseconds | Ours | {titles} | Default | It chose | Default / best allowed |")
+    print(f"|---|--:|{'--:|' * len(names)}--:|---|--:|")
     for name, text in PROGRAMS.items():
-        print(f"| {' | '.join([name, *row(text, args.rounds, args.seconds)])} |", flush=True)
+        cells = row(text, names, {"ynnpack_path": args.ynnpack}, args.rounds, args.seconds)
+        print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":

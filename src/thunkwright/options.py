@@ -41,8 +41,10 @@ class Options:
 
     onednn_path: str = ""  # a shared object, in place of the installed wheel's
     xnnpack_path: str = ""
+    ynnpack_path: str = ""  # it has no wheel
     onednn_fusions: tuple[str, ...] = ()  # what may start a fusion: a new list, or edits such as -dot and +reduce
     xnnpack_fusions: tuple[str, ...] = ()
+    ynnpack_fusions: tuple[str, ...] = ()
     report_libraries: bool = False  # print each choice, and its reason, on standard error
 
     latency_hiding: bool = True  # overlap collectives with compute, and keep annotated groups together

@@ -9,7 +9,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.handover import EACH_LIBRARY, MATRIX, check, contents, dense_layer, needs, program, recurrence
+from support.handover import (
+    EACH_LIBRARY,
+    MATRIX,
+    YNNPACK_PATH,
+    check,
+    contents,
+    dense_layer,
+    needs,
+    program,
+    recurrence,
+)
 
 import thunkwright as tw
 from thunkwright import libraries
@@ -58,6 +68,13 @@ def test_forcing_a_missing_library_says_how_to_install_it(library, wheel, monkey
     monkeypatch.setattr(installed, "_from_wheel", lambda name: "")
     with pytest.raises(tw.Error, match=f"{library} is not installed(.|\n)*pip install {wheel}"):
         tw.compile(LAYER, libraries=library)
+
+
+def test_ynnpack_is_used_only_with_a_path_to_it():
+    with pytest.raises(tw.Error, match="ynnpack is not installed(.|\n)*set ynnpack_path"):
+        tw.compile(LAYER, libraries="ynnpack", ynnpack_path="")
+    assert "ynnpack" not in installed.candidates(Options())
+    assert "ynnpack" in installed.candidates(Options(ynnpack_path="libynnpack.so"))
 
 
 @pytest.mark.parametrize(("names", "message"), [("onedn", "did you mean onednn"), ("none,onednn", "no library named")])
@@ -196,10 +213,11 @@ def test_noise_favours_our_kernels(monkeypatch):
 
 @pytest.mark.parametrize("library", EACH_LIBRARY)
 def test_a_stored_program_rebuilds_its_graphs(library, cache_folder, monkeypatch):
-    tw.compile(LAYER, libraries=library)
+    options = {"libraries": library, "ynnpack_path": YNNPACK_PATH}
+    tw.compile(LAYER, **options)
     graphs._graph.cache_clear()
     monkeypatch.setattr(choice, "hand_over", None)
-    check(LAYER, libraries=library)
+    check(LAYER, **options)
 
 
 @needs("onednn")

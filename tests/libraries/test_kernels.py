@@ -1,8 +1,10 @@
 """The real libraries, forced."""
 
+import ctypes
 import gc
 import os
 import random
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ import pytest
 from support.handover import (
     EACH_LIBRARY,
     MATRIX,
+    YNNPACK_PATH,
     check,
     contents,
     custom_fusions,
@@ -25,7 +28,7 @@ from support.handover import (
 import thunkwright as tw
 from fuzz.cases import Tolerance, difference
 from thunkwright.ir import Builder, Computation, Module, Shape, dtypes, ops
-from thunkwright.libraries import graphs, onednn, xnnpack
+from thunkwright.libraries import graphs, onednn, xnnpack, ynnpack
 from thunkwright.target import find_target
 
 each_library = pytest.mark.parametrize("library", EACH_LIBRARY)
@@ -33,6 +36,11 @@ SEEDS = [*range(int(os.environ.get("LIBRARY_SEEDS", "40"))), 381, 652]  # the la
 NORMAL = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -2.5, 3e38, -3e38, 88.5, -100])
 SUBNORMAL = np.float32([1e-45, -1e-40, 2e-38])
 BINARY = ("add", "subtract", "multiply", "divide")
+
+
+@pytest.fixture(autouse=True)
+def path_to_ynnpack(monkeypatch):
+    monkeypatch.setenv("THUNKWRIGHT_OPTIONS", f"libraries=none ynnpack_path={shlex.quote(YNNPACK_PATH)}")
 
 
 @each_library
@@ -46,7 +54,7 @@ def test_a_dense_layer(library, sizes):
 def test_the_command_line_shows_the_fusion(library):
     command = [sys.executable, "-m", "thunkwright", "compile", "-", "--emit", "hlo", "--set", f"libraries={library}"]
     shown = subprocess.run(command, input=dense_layer(), capture_output=True, text=True, check=True).stdout
-    assert f'"kind":"__{"ynn" if library == "xnnpack" else library}_fusion"' in shown
+    assert f'"kind":"__{"onednn" if library == "onednn" else "ynn"}_fusion"' in shown
 
 
 @needs("onednn")
@@ -81,6 +89,39 @@ def test_xnnpack_shows_that_it_ran_by_flushing_subnormals():
     assert tw.compile(text)(tiny).all()
 
 
+@needs("ynnpack")
+def test_ynnpacks_own_function_writes_the_result(monkeypatch):
+    statuses, prototype = [], ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+    text, x = program({"x": "f32[77]"}, "y = f32[77] add(x, x)"), np.arange(77, dtype=np.float32)
+    built = []
+    monkeypatch.setattr(ynnpack, "GRAPH", lambda *given: built.append(ynnpack._Graph(*given)) or built[-1])
+    executable = tw.compile(text, libraries="ynnpack")
+    table, slot = built[-1].table, ynnpack._Graph.functions.index("ynn_invoke_runtime")
+    own = ctypes.CDLL(YNNPACK_PATH).ynn_invoke_runtime
+    assert table[slot] == ctypes.cast(own, ctypes.c_void_p).value
+    watched = prototype(lambda runtime: statuses.append(own(ctypes.c_void_p(runtime))) or 0)
+    idle = prototype(lambda runtime: 0)
+    for stand_in, factor, is_right in (watched, 3, True), (idle, 5, False), (own, 7, True):
+        table[slot] = ctypes.cast(stand_in, ctypes.c_void_p).value
+        assert np.array_equal(executable(factor * x), 2 * factor * x) == is_right
+    assert statuses == [0]
+
+
+@needs("ynnpack")
+def test_a_build_of_ynnpack_that_numbers_its_ops_otherwise_is_refused(monkeypatch):
+    monkeypatch.setitem(ynnpack._UNARY, "floor", ynnpack._UNARY["ceil"])
+    ynnpack._open.cache_clear()
+    with pytest.raises(tw.Error, match="gives a wrong floor"):
+        tw.compile(dense_layer(), libraries="ynnpack")
+
+
+@needs("xnnpack", "ynnpack")
+def test_xnnpack_and_ynnpack_each_run_their_own_fusions():
+    text = program({"x": "f32[64]"}, "r = f32[64] sqrt(x)", "y = bf16[64] convert(r)")
+    executable = check(text, [np.arange(64, dtype=np.float32)], libraries="xnnpack,ynnpack")
+    assert [fusion.name for fusion in custom_fusions(executable.module)] == ["ynn_fusion", "xnn_fusion"]
+
+
 def samples(special):
     """Two arrays with every pair of special values, then numbers of every size."""
     generator = np.random.default_rng(0)
@@ -92,7 +133,7 @@ def agrees(text, arguments, library, tolerance):
     executable = tw.compile(text, libraries=library)
     assert executable.module.entry.root in custom_fusions(executable.module)
     got, expected = executable(*arguments), tw.compile(text, "interpreter")(*arguments)
-    kept = ~((expected != 0) & (abs(expected) < np.finfo(np.float32).tiny)) | (library == "onednn")
+    kept = ~((expected != 0) & (abs(expected) < np.finfo(np.float32).tiny)) | (library != "xnnpack")
     assert difference(got[kept], expected[kept], tolerance) == ""
 
 
@@ -118,6 +159,37 @@ def test_each_op_of_xnnpack_keeps_the_numerical_rules(opcode):
         line = f"r = {result}[{x.size}] {opcode}({'x, y' if opcode in BINARY else 'x'})"
         text = program({"x": f"{source}[{x.size}]", "y": f"f32[{x.size}]"}, line)
         agrees(text, [x.astype(dtypes.BY_NAME[source].numpy), y], "xnnpack", Tolerance())
+
+
+@needs("ynnpack")
+@pytest.mark.parametrize("opcode", [*ynnpack._UNARY, *ynnpack._BINARY, "convert"])
+def test_each_op_of_ynnpack_keeps_the_numerical_rules(opcode):
+    x, y = samples(np.concatenate([NORMAL, SUBNORMAL]))
+    source = dtypes.BF16 if opcode == "convert" else dtypes.F32
+    line = f"r = f32[{x.size}] {opcode}({'x, y' if opcode in BINARY else 'x'})"
+    text = program({"x": f"{source.name}[{x.size}]", "y": f"f32[{x.size}]"}, line)
+    agrees(text, [x.astype(source.numpy), y], "ynnpack", Tolerance(ulps=int(opcode == "rsqrt")))
+
+
+@needs("ynnpack")
+def test_ynnpack_rounds_each_op_of_a_chain():
+    x, y = samples(np.concatenate([NORMAL, SUBNORMAL]))
+    shape = f"f32[{x.size}]"
+    lines = [f"{name} = {shape} {op}" for name, op in [("m", "multiply(x, y)"), ("s", "add(m, x)"), ("r", "sqrt(y)")]]
+    agrees(program({"x": shape, "y": shape}, *lines, f"q = {shape} divide(s, r)"), [x, y], "ynnpack", Tolerance())
+
+
+@needs("ynnpack")
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("combine", ["add", "maximum"])
+def test_ynnpack_keeps_special_values_in_sums_and_gets_no_maximum(combine, axis):
+    reducer = f"f {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] {combine}(a, b) }}"
+    line = f"r = f32[8] reduce(x, z), dimensions={{{axis}}}, to_apply=f"
+    x = np.zeros((8, 5003), np.float32)
+    x[:, 40], x[:, 3000] = [np.inf, -np.inf, np.nan, np.inf, 1e-45, 3e38, 1, 0], [1, 1, 1, -np.inf, 1e-45, 3e38, 2, 0]
+    x = x if axis else x.T
+    text = program({"x": f"f32[{x.shape[0]},{x.shape[1]}]"}, "z = f32[] constant(0)", line, before=reducer)
+    assert bool(custom_fusions(check(text, [x], libraries="ynnpack").module)) == (combine == "add")
 
 
 @each_library

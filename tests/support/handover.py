@@ -1,5 +1,7 @@
 """Small programs for the tests of kernel libraries."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -8,15 +10,23 @@ from thunkwright.codegen.native import installed
 from thunkwright.ir import ops
 from thunkwright.options import Options
 
+YNNPACK_PATH = os.environ.get("YNNPACK_PATH", "")
 MATRIX = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 
 
+_WHY_SKIPPED = {
+    "onednn": "oneDNN is not installed; `make test` installs it",
+    "xnnpack": "XNNPACK is not installed; `make test` installs it",
+    "ynnpack": "YNNPACK has no release: set YNNPACK_PATH to a shared build of your own",
+}
+
+
 def needs(*names):
-    missing = [name for name in names if not installed.path(name, Options())]
-    return pytest.mark.skipif(bool(missing), reason=f"{' and '.join(missing)} not installed; `make test` installs both")
+    missing = [_WHY_SKIPPED[name] for name in names if not installed.path(name, Options(ynnpack_path=YNNPACK_PATH))]
+    return pytest.mark.skipif(bool(missing), reason=". ".join(missing))
 
 
-EACH_LIBRARY = [pytest.param(name, marks=needs(name)) for name in ("onednn", "xnnpack")]
+EACH_LIBRARY = [pytest.param(name, marks=needs(name)) for name in _WHY_SKIPPED]
 
 
 def program(parameters, *lines, before=""):

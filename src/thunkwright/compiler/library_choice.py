@@ -18,7 +18,7 @@ from thunkwright.runtime.image import build_image
 from thunkwright.scheduling import NO_OVERLAP
 from thunkwright.target import Target, find_target
 
-_SHARED_OPTIONS = ("cpu", "libraries", "onednn_path", "xnnpack_path", "fast_math", "flush_subnormals")
+_SHARED_OPTIONS = ("cpu", "libraries", "onednn_path", "xnnpack_path", "ynnpack_path", "fast_math", "flush_subnormals")
 _measurements: dict[tuple[object, ...], Any] = {}  # so that one process makes one choice, even with the cache off
 
 

@@ -38,10 +38,9 @@ class Library:
         self.target = target
         self.options = options
 
-    @classmethod
-    def prefix(cls) -> str:
+    def prefix(self) -> str:
         """The name of its fusions. Their kind is this after two underscores."""
-        return f"{cls.name}_fusion"
+        return f"{self.name}_fusion"
 
     def load(self) -> None:
         """Called before `implement`, and maybe often. Raises `Refusal` if the library cannot be used."""

@@ -10,17 +10,18 @@ from thunkwright.ir import Instr
 from thunkwright.libraries.base import Library
 from thunkwright.libraries.onednn import OneDnn
 from thunkwright.libraries.xnnpack import Xnnpack
+from thunkwright.libraries.ynnpack import Ynnpack
 from thunkwright.options import Options
 from thunkwright.target import Target
 
-_BUILT_IN: dict[str, type[Library]] = {OneDnn.name: OneDnn, Xnnpack.name: Xnnpack}
+_BUILT_IN: dict[str, type[Library]] = {library.name: library for library in (OneDnn, Ynnpack, Xnnpack)}
 Registered = TypeVar("Registered", bound=type[Library])
 
 
 def register(cls: Registered) -> Registered:
     """Decorates a subclass of `Library`. It replaces an earlier one of that name."""
     name = getattr(cls, "name", "")
-    if not (name.isascii() and name.isidentifier()) or name in ("auto", "none", "ynn", *_BUILT_IN):
+    if not (name.isascii() and name.isidentifier()) or name in ("auto", "none", "xnn", "ynn", *_BUILT_IN):
         raise OptionError(f"a library cannot be named {name!r}", remedy="set name to an identifier of its own")
     installed.registered[name] = cls
     return cls
