@@ -13,6 +13,7 @@ from thunkwright.fusion.loops.plan import StageKind, is_unfused
 from thunkwright.fusion.loops.stage import loop_dims, main_instr
 from thunkwright.fusion.loops.views import stays_strided
 from thunkwright.ir import Computation, Instr, ops
+from thunkwright.passes.algebra.table import as_rearranged
 
 # LLVM's time grows faster than a function's length, and much faster than its number of buffers.
 MOST_MEMBERS = 600
@@ -98,7 +99,9 @@ class _Recorder:
     def read(self, instr: Instr, index: Index) -> Expr:
         self.found.append((instr, index))
         value = Expr(instr.shape.dtype)
-        value.variables = value.variables.union(*(i.variables for i in index))
+        # An integer may become an index, and then it matters which loops leave it unchanged.
+        varying = as_rearranged(instr)[1].values() if instr.shape.dtype.is_integer else range(len(index))
+        value.variables = value.variables.union(*(index[d].variables for d in varying))
         return value
 
     def loops(self, instr: Instr, index: Index, extents: Sequence[int]) -> tuple[Sequence[Var], Index]:

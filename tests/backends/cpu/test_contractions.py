@@ -173,3 +173,17 @@ def test_one_hots_that_are_weighted_or_reshaped(matrix, finite):
 def test_bytes_as_labels_of_all_their_classes():
     labels = np.arange(256, dtype=np.uint8)[::-1]
     assert not holds(check(lambda k, x: jax.nn.one_hot(k, 256) @ x, labels, whole_numbers(256, 3)), ops.Dot)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.int8])
+@pytest.mark.parametrize("first", [0, 1, -3])
+def test_a_sum_over_equal_labels_is_a_scatter(dtype, first):
+    def totals(labels, x):
+        classes = jnp.arange(200) + first if first else jnp.arange(200)
+        plain = jnp.where(labels[:, None, :] == classes[:, None], x[:, None, :, 0], 0).sum(-1, dtype=dtype)
+        return plain, jnp.where((labels[0, :, None] == classes)[..., None], x[0, :, None], 0).sum(0, dtype=dtype)
+
+    labels = np.random.default_rng(0).integers(-5, 210, (3, 150), np.int32)
+    x = whole_numbers(3, 150, 4, dtype=dtype)
+    x[0, 7] = np.inf if dtype is np.float32 else 100
+    assert sum(y.op.opcode == "scatter" for y in agrees(totals, labels, x).module.instructions()) == 2

@@ -11,6 +11,7 @@ from thunkwright.ir import Computation, Instr
 _SHORTEST_AXIS = 8
 _PROMISING = 0.7  # of its present cycles, that a stage could come down to
 _WORTH_CHANGING = 0.85  # of the cycles of all the stages that a change touches, since estimates are rough
+_UNAVOIDABLE = 0.8  # of a stage's arithmetic, which is left out of that
 _TRANSPOSING_STATE = 1.0  # cycles per element, into a loop and out again
 
 
@@ -84,7 +85,7 @@ class _Search:
             stages |= self._users[place]
             if place.last is not None:
                 total += len(place.state_numbers) * place.shape.size * _TRANSPOSING_STATE / self._turns
-        return total + sum(stage.cycles() for stage in stages)
+        return total + sum(stage.cycles() - _UNAVOIDABLE * stage.stage.cycles for stage in stages)
 
 
 def _dimension_walked(index: Index, var: Var) -> int | None:

@@ -20,6 +20,8 @@ _POINTS_IN_REGISTERS, _STEPS_IN_REGISTERS = 64, 8  # the most for which a nest's
 _SHORT_LOOP = 4  # turns
 _HIDES_A_MASK = 20  # instructions in a body, beside which computing a mask in every turn costs little
 _HIDES_A_REMAINDER = 16  # steps
+_STREAMED_SHARE = 4  # an array of this part of the cache may well come from beyond it
+_TURNS_AHEAD = 2
 _LINE_BYTES = 64
 _LONG_RUN = 4096  # vector steps, from which more code for more overlap pays
 
@@ -57,15 +59,17 @@ class Schedule:
     def prefetches(self) -> dict[Load, list[Affine]]:
         """What to fetch beside the loads from large arrays whose order no hardware foresees."""
         vector = self.vector
-        if vector is None or vector not in self.loops or vector.is_unrolled:
+        if vector is None or vector.is_unrolled:
             return {}
+        if vector not in self.loops:
+            return self._next_rows(vector)
         large = [x for x in self.nodes if isinstance(x, Load) and x.buffer.bytes > self._target.cache_bytes]
         found = {load: self._next_row(load, vector) for load in large}
-        # A reduction down columns reads a short piece of many rows. It fetches what it needs two turns on.
+        # A reduction down columns reads a short piece of many rows. It fetches what it needs a few turns on.
         folded = in_order(value for fold, levels in self.folds.items() if _size(levels) > 8 for value in fold.values)
         for load in set(large).intersection(folded):
             if load.offset.stride(vector.var) == 1:
-                found[load] = [load.offset + 2 * vector.unroll * vector.width]
+                found[load] = [load.offset + _TURNS_AHEAD * vector.unroll * vector.width]
         return found
 
     def fields(self) -> dict[Load, list[Load]]:
@@ -75,6 +79,18 @@ class Schedule:
             if isinstance(load, Load) and self.vector and any(self.vector.var in x.variables for x in load.inputs):
                 rows.setdefault((load.buffer, load.offset - load.offset.constant), []).append(load)
         return {load: row for row in rows.values() if len(row) <= GATHERED_ROW for load in row}
+
+    def _next_rows(self, vector: Level) -> dict[Load, list[Affine]]:
+        """Sums along several short rows at once end before the hardware has seen where they are going."""
+        found = {}
+        for load in (node for node in self.nodes if isinstance(node, Load) and node.offset.stride(vector.var) == 1):
+            rows = [level for level in self.loops if load.offset.stride(level.var)]
+            is_large = _STREAMED_SHARE * load.buffer.bytes > self._target.cache_bytes
+            if is_large and load.buffer.space == "argument" and rows and rows[-1].unroll > 1:
+                ahead = _TURNS_AHEAD * rows[-1].unroll * load.offset.terms[rows[-1].var]
+                if _STREAMED_SHARE * ahead * load.dtype.size <= self._target.cache_bytes:
+                    found[load] = [load.offset + ahead]
+        return found
 
     def _next_row(self, load: Load, vector: Level) -> list[Affine]:
         """For a gather that picks from all over one row after another: this vector's share of the next row."""
@@ -272,11 +288,20 @@ class Schedule:
             return
         if vector and vector not in free:
             self._grow(vector, 4 // chains())
-        for level in reversed(free[-2:] if not self._transposes else []):
+        for level in sorted(reversed(free[-2:] if not self._transposes else []), key=self._own_work):
             self._grow(level, level.unroll * self._target.vector_registers // 4 // chains())
         for fold, levels in self.folds.items() if vector in free or not vector else ():
             if levels and levels[-1].unroll == 1 and not isinstance(fold.combine, Computation):
                 self._grow(levels[-1], 8 // chains())
+
+    def _own_work(self, level: Level) -> int:
+        """The vector instructions in a fold that each copy of this loop's body needs for itself."""
+        if self.vector not in self.loops:
+            return 0
+        assert self.vector is not None
+        summed = {inner.var for levels in self.folds.values() for inner in levels}
+        both = {level.var, self.vector.var}
+        return sum(size for variables, size in self._weights.items() if both <= variables and variables & summed)
 
     def _is_all_pairs(self, levels: list[Level]) -> bool:
         """Whether there are two loops, and the reduction has for each of them a load that only the other moves."""

@@ -1,4 +1,4 @@
-"""A dot with a one-hot is a gather, or a scatter if it sums over the labels.
+"""A dot with a one-hot is a gather, or a scatter if it sums over the labels, as is a plain sum over them.
 
 The products that this skips are zero, unless they meet an infinity or a NaN. A pass over the other operand finds those.
 """
@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from thunkwright.backends.cpu.matmul.operands import is_loop_invariant
-from thunkwright.fusion.loops import definitions, sums
+from thunkwright.fusion.loops import definitions, idioms, sums
 from thunkwright.ir import Builder, Instr, ops, reducer
 from thunkwright.ir.arrays import Array, full, where
 from thunkwright.ir.dtypes import F32, F64, PRED, S32
@@ -16,6 +16,7 @@ from thunkwright.passes.algebra.table import IEEE_FLOATS, as_rearranged, integer
 
 _FEWEST_CLASSES = 32
 _FEWEST_LABELS = 8  # to pay for the pass over a table
+_TERMS_WORTH_A_SCATTER = 128  # for each label, in the sum that it replaces
 _FEWEST_PRODUCTS = 1 << 12
 
 index_by_labels = Rules("index_by_labels")
@@ -40,6 +41,19 @@ def _condition(x: Instr) -> Instr:
     return x
 
 
+def _counting_from_zero(b: Builder, test: Instr) -> Instr:
+    """`labels == iota + first` as `labels - first == iota`, which is the same even where integers wrap."""
+    if isinstance(test.op, ops.Compare) and test.op.direction == "EQ" and test.operands[0].shape.dtype.is_integer:
+        for counter, labels in (test.operands, test.operands[::-1]):
+            source, places = as_rearranged(counter)
+            terms = source.operands if isinstance(source.op, ops.Add) else ()
+            for steps, start in (terms, terms[::-1]) if terms else ():
+                if (along := iota_dimension(steps)) in places and (first := uniform(start)) is not None:
+                    moved = b.add(ops.Subtract(), labels, b.full(labels.shape, first))
+                    return b.add(test.op, b.iota(counter.shape, places[along]), moved)
+    return test
+
+
 def _comparing(test: Instr) -> list[_OneHot]:
     """The one-hots that a condition is. An identity matrix is one in two ways."""
     if not (isinstance(test.op, ops.Compare) and test.op.direction == "EQ" and test.operands[0].shape.dtype.is_integer):
@@ -54,6 +68,8 @@ def _comparing(test: Instr) -> list[_OneHot]:
 
 
 def _varies(x: Instr, dimension: int) -> bool:
+    if isinstance(x.op, ops.Subtract) and uniform(x.operands[1]) is not None:
+        return _varies(x.operands[0], dimension)
     along = iota_dimension(x)
     return dimension in as_rearranged(x)[1].values() if along is None else dimension == along
 
@@ -105,6 +121,41 @@ def dot_with_one_hot(b: Builder, instr: Instr) -> Instr | None:
     return None
 
 
+@index_by_labels.rule(ops.Reduce)
+def sum_by_label(b: Builder, instr: Instr) -> Instr | None:
+    """`where(labels == classes, x, 0).sum()` over the labels is a scatter of `x`."""
+    op, (x, initial, *others), dtype = instr.op, instr.operands, instr.shape.dtype
+    assert isinstance(op, ops.Reduce)
+    if others or x.shape.size < _FEWEST_PRODUCTS or not isinstance(idioms.monoid(op.to_apply), ops.Add):
+        return None
+    count, start = definitions.reduction_size(instr), uniform(initial)
+    is_summable = dtype is F32 or (dtype is F64 and count <= sums.RUN) or (dtype.is_integer and dtype.bits >= 8)
+    if not is_summable or start is None or any(start.tobytes()):
+        return None
+    if isinstance(x.op, ops.Select):
+        x = b.add(x.op, _counting_from_zero(b, x.operands[0]), *x.operands[1:])
+    for labels, classes, weights, weighs_zeros in _as_one_hots(b, x):
+        if classes in op.dimensions or (weighs_zeros and dtype.is_float) or labels.shape.dims != x.shape.dims:
+            continue
+        kept = [d for d in range(x.shape.rank) if d not in (*op.dimensions, classes)]
+        batch = tuple(d for d in kept if _varies(labels, d))
+        columns = tuple(d for d in kept if d not in batch)
+        if x.shape.dims[classes] * math.prod(x.shape.dims[d] for d in columns) < _TERMS_WORTH_A_SCATTER:
+            continue
+        places = Array(b, labels).crop(1 if d in (classes, *columns) else n for d, n in enumerate(x.shape.dims))
+        places = _within(_as_matrices(places, batch, op.dimensions, (classes, *columns)), x.shape.dims[classes])
+        terms = Array(b, b.slice(weights or b.full(x.shape, 1), classes, 0, 1))
+        summed = _scattered(_as_matrices(terms, batch, op.dimensions, (classes, *columns)), places, x.shape.dims[classes])
+        order = (*batch, classes, *columns)
+        return summed.reshape(x.shape.dims[d] for d in order).transpose(map(order.index, sorted(order))).instr
+    return None
+
+
+def _within(labels: Array, classes: int) -> Array:
+    """Those that are no class become the one after the last."""
+    return where((labels >= 0) & (labels <= classes - 1), labels.to(S32), classes)
+
+
 def _product(op: ops.Dot, one_hot: _OneHot, other: Array, instr: Instr) -> Array | None:
     """The dot with the one-hot on its left, as a batch of matrices."""
     dims, total = one_hot.labels.shape.dims, definitions.product_type(instr)
@@ -123,8 +174,7 @@ def _product(op: ops.Dot, one_hot: _OneHot, other: Array, instr: Instr) -> Array
         first = Array(other.b, other.b.slice(x, one_hot.classes, 0, 1))
         return _as_matrices(first, op.lhs_batch_dims, (*listed, one_hot.classes))
 
-    labels = per_label(one_hot.labels)
-    labels = where((labels >= 0) & (labels <= classes - 1), labels.to(S32), classes)
+    labels = _within(per_label(one_hot.labels), classes)
     rows = _as_matrices(other, op.rhs_batch_dims, op.rhs_contracting_dims, op.rhs_free(other.rank)).to(total)
     terms = rows
     if gathers:
@@ -149,8 +199,9 @@ def _scattered(rows: Array, labels: Array, classes: int) -> Array:
     (batch, count, columns), total = rows.dims, rows.dtype
     wide = F64 if total is F32 and count > sums.RUN else total
     scatter = ops.Scatter((2,), (1,), (1,), 2, reducer(ops.Add(), wide), (0,), (0,))
-    zeros = full(rows.b, rows.shape.with_dims([batch, classes, columns]).with_dtype(wide), 0)
-    return zeros.build(scatter, labels, rows.to(wide)).to(total)
+    # Labels that are no class get a spare row, since skipping them would be a branch that nothing predicts.
+    zeros = full(rows.b, rows.shape.with_dims([batch, classes + 1, columns]).with_dtype(wide), 0)
+    return zeros.build(scatter, labels, rows.to(wide)).crop([batch, classes, columns]).to(total)
 
 
 def _skips_nan(rows: Array, given: Array, wanted: Array) -> Array:
