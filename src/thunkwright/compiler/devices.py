@@ -30,7 +30,7 @@ def with_device_count(request: Request) -> Request:
     if options.devices not in (None, count):
         raise OptionError(f"the program is for {count} devices, not {options.devices}", remedy="leave out `devices`")
     if options.threads is None and _needs_peers(module):
-        threads = max(1, find_target().threads // (mpi.ranks_on_this_machine() or count))
+        threads = max(1, find_target().threads // (mpi.devices_on_these_cores() or count))
         options = dataclasses.replace(options, threads=threads)
     return Request(module, options)
 

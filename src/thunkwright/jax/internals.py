@@ -79,7 +79,9 @@ def make_client(name: str, capsule: object) -> Any:
     """`name` only tells jaxlib's plugins apart. The client reports its platform for itself."""
     if not xla_client.pjrt_plugin_loaded(name):
         xla_client.load_pjrt_plugin_with_c_api(name, capsule)
-    return xla_bridge.make_pjrt_c_api_client(name)
+    if not xla_client.pjrt_plugin_initialized(name):
+        xla_client.initialize_pjrt_plugin(name)
+    return xla_client.make_c_api_client(name)  # given JAX's coordinator, it would watch that and warn at every exit
 
 
 def register_profiler(capsule: object) -> None:

@@ -1,7 +1,8 @@
 """The processes of `jax.distributed`, joined by MPI."""
 
+import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from thunkwright.errors import DeviceError
@@ -9,6 +10,7 @@ from thunkwright.jax.pjrt import Topology
 from thunkwright.options import Options
 from thunkwright.runtime.devices import mpi
 from thunkwright.runtime.devices.connection import NAP_SECONDS, connection
+from thunkwright.systems import this_system
 
 
 class Member(NamedTuple):
@@ -16,6 +18,7 @@ class Member(NamedTuple):
 
     process: int
     device_count: int
+    cores: Hashable = None  # the same for ranks that run on the same cores of one machine
 
 
 def join(process: int, process_count: int, device_count: int) -> Topology:
@@ -29,7 +32,9 @@ def join(process: int, process_count: int, device_count: int) -> Topology:
     if not connection().serves_threads:
         raise DeviceError("MPI was started for use by one thread", remedy="start it with MPI_THREAD_MULTIPLE")
     connection().connect(_wait_for_all)
-    members = connection().gather(Member(process, device_count))
+    own = Member(process, device_count, (socket.gethostname(), this_system().core_numbers()))
+    members = connection().gather(own)
+    mpi.share_cores_among(sum(member.device_count for member in members if member.cores == own.cores))
     return topology_of(members, process)._replace(connection=connection())
 
 

@@ -61,9 +61,13 @@ class System(abc.ABC):
 
     # This machine
 
+    def core_numbers(self) -> frozenset[int]:
+        """Those that this process may run on."""
+        return frozenset(range(os.cpu_count() or 1))
+
     def usable_cores(self) -> int:
         """How many threads this process can keep busy."""
-        return os.cpu_count() or 1
+        return len(self.core_numbers())
 
     def memory_bytes(self) -> int:
         """The most memory that this process can have."""

@@ -54,8 +54,11 @@ class Linux(PosixOnLinux):
     huge_page_advice = 14
     may_have_malloc_trim = True
 
+    def core_numbers(self) -> frozenset[int]:
+        return frozenset(os.sched_getaffinity(0))
+
     def usable_cores(self) -> int:
-        return min([len(os.sched_getaffinity(0)), *quotas.core_limits(), *quotas.slurm_core_limits(os.environ)])
+        return min([super().usable_cores(), *quotas.core_limits(), *quotas.slurm_core_limits(os.environ)])
 
     def memory_bytes(self) -> int:
         return min([super().memory_bytes(), *quotas.memory_limits()])

@@ -2,13 +2,16 @@
 
 import ast
 import socket
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.devices import mpiexec, needs_mpi
 
 import thunkwright as tw
+import thunkwright_jax_plugin
 from thunkwright.jax import processes
 from thunkwright.jax.processes import Member
 
@@ -63,3 +66,24 @@ def test_processes_that_mpi_did_not_start(monkeypatch):
     monkeypatch.setattr(processes.mpi, "may_be_launched", lambda: False)
     with pytest.raises(tw.Error, match="has 4 processes, but MPI has 1 rank\n.*mpiexec -n 4"):
         processes.join(0, 4, 1)
+
+
+@pytest.mark.parametrize(("platforms", "is_present"), [("thunkwright", True), ("cuda,cpu", False), (None, False)])
+def test_jax_asks_mpi_first_only_for_this_backend(platforms, is_present, monkeypatch):
+    """On stand-ins for JAX's classes, since its own would look at the network."""
+
+    class ClusterEnv:
+        _cluster_types = ["slurm"]
+
+        def __init_subclass__(cls):
+            cls._cluster_types.append(cls)
+
+    class Mpi4pyCluster(ClusterEnv):
+        opt_in_only_method = True
+        is_env_present = classmethod(lambda cls: True)
+
+    thunkwright_jax_plugin.ask_mpi_first(SimpleNamespace(ClusterEnv=ClusterEnv, Mpi4pyCluster=Mpi4pyCluster))
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=platforms)))
+    first, *others = ClusterEnv._cluster_types
+    assert others == ["slurm", Mpi4pyCluster]
+    assert (first.opt_in_only_method, first.is_env_present()) == (False, is_present)

@@ -16,6 +16,8 @@ _SET_BY_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _RANKS_ON_THIS_MACHINE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _PLACE_ON_THIS_MACHINE = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
+_devices_on_these_cores = 0
+
 
 def may_be_launched() -> bool:
     """Whether this process may be one of several ranks. Asking does not start MPI."""
@@ -27,9 +29,15 @@ def world() -> "Rank | None":
     return _rank() if may_be_launched() and connection().size > 1 else None
 
 
-def ranks_on_this_machine() -> int:
+def share_cores_among(devices: int) -> None:
+    """For a caller that knows better than the launcher how many devices run on this process's cores."""
+    global _devices_on_these_cores
+    _devices_on_these_cores = devices
+
+
+def devices_on_these_cores() -> int:
     """0 outside MPI."""
-    return max(int(os.environ.get(name, 0)) for name in _RANKS_ON_THIS_MACHINE)
+    return _devices_on_these_cores or max(int(os.environ.get(name, 0)) for name in _RANKS_ON_THIS_MACHINE)
 
 
 def place_on_this_machine(rank: "Rank") -> int:

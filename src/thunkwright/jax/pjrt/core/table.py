@@ -211,7 +211,6 @@ _BODIES: dict[str, _Body | Procedure] = {
     "Client_PlatformName": _fields(Plugin, "name", "name_size"),
     "Client_PlatformVersion": _fields(Plugin, "version", "version_size"),
     "Client_ProcessIndex": _fields(Plugin, "process"),
-    "Client_UpdateGlobalProcessInfo": nothing,
     "Client_Devices": _fields(Plugin, "devices", "device_count"),
     "Client_AddressableDevices": _fields(Plugin, "own_devices", "own_device_count"),
     "Client_AddressableMemories": _fields(Plugin, "memories", "memory_count"),
