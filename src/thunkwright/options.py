@@ -25,6 +25,7 @@ class Options:
     threads: int | None = None  # None: every core that this process may use
     devices: int | None = None  # how many replicas to run, if the module does not say
     collective_timeout: float = 300.0  # the seconds that a device waits for another before the run fails
+    shared_memory: bool | None = None  # whether the devices will be threads of one process. None: unless MPI started it
     donate: tuple[int, ...] = ()
     weights: Literal["guess"] | tuple[int, ...] | None = None  # parameters to pack apart; `bind` and JAX set it
     cpu: str = "host"  # or an LLVM name, such as x86-64-v3 or neoverse-n1

@@ -19,7 +19,7 @@ from thunkwright.target import find_target
 
 
 def with_device_count(request: Request) -> Request:
-    """The request with the devices counted in its module, and the cores shared out among them."""
+    """The request with the devices counted in its module, the cores shared out among them, and their kind settled."""
     module, options = request.verified_module(), request.options
     if DeviceGrid.of(module.attributes).devices == 1:
         if (partitions := mesh_size(module)) > 1:
@@ -32,6 +32,8 @@ def with_device_count(request: Request) -> Request:
     if options.threads is None and _needs_peers(module):
         threads = max(1, find_target().threads // (mpi.devices_on_these_cores() or count))
         options = dataclasses.replace(options, threads=threads)
+    if options.shared_memory is None:
+        options = dataclasses.replace(options, shared_memory=count > 1 and not mpi.may_be_launched())
     return Request(module, options)
 
 

@@ -9,6 +9,7 @@ from support.devices import branching, program
 
 import thunkwright as tw
 from thunkwright.runtime.devices import messages
+from thunkwright.runtime.devices.connection import connection
 
 RANK = MPI.COMM_WORLD.rank
 X = np.arange(4, dtype=np.float32)
@@ -17,7 +18,6 @@ TOTAL = "total = f32[4] all-reduce(v), to_apply=combine"
 
 def agree():
     """Three ranks get the bits that three threads of the interpreter get."""
-    messages.LARGEST_MESSAGE = 50_000
     pairs = "frontend_attributes={_xla_send_recv_source_target_pairs={{0,1},{1,2},{2,0}}}"
     text = program(
         "x = f32[3,30000] parameter(0)",
@@ -44,8 +44,10 @@ def agree():
     for executable in (tw.compile(text, backend) for backend in ("cpu", "interpreter")):
         with pytest.raises(tw.Error, match="takes 2 arguments"):
             executable()
-        for _ in range(2):
+        for messages.LARGEST_MESSAGE in 1 << 30, 50_000:  # the second is too small for MPI's collectives
             np.testing.assert_equal(executable(*arguments[RANK]), expected)
+    groups = sorted(ranks for ranks, _ in connection()._groups)  # that have a communicator
+    assert groups == [group for group in [(0, 1, 2), (2, 0), (2, 1)] if RANK in group]
     print("agreed")
 
 
@@ -54,6 +56,18 @@ def mismatch():
     executable = tw.compile(branching(TOTAL, swap), collective_timeout=2)
     MPI.COMM_WORLD.Barrier()
     executable(RANK == 0, X)
+
+
+def lookalikes():
+    """MPI itself would match the two."""
+    executable = tw.compile(branching(TOTAL, TOTAL.replace("total", "other")), collective_timeout=2)
+    MPI.COMM_WORLD.Barrier()
+    print("finished", executable(RANK == 0, X))
+
+
+def not_shared():
+    text = program("x = f32[30000] parameter(0)", "ROOT y = all-reduce(x), to_apply=combine", replicas=2)
+    tw.compile(text, shared_memory=True)(np.zeros(30000, np.float32))
 
 
 def crash():

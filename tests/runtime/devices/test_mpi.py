@@ -21,6 +21,16 @@ def test_ranks_in_different_collectives_time_out():
     assert re.search(r"device \d waited 2 s for device \d in (all-reduce total|collective-permute swap)", ended.stderr)
 
 
+def test_ranks_in_collectives_of_one_size_do_not_take_each_others_data():
+    ended = mpiexec(2, RANKS, "lookalikes")
+    assert ended.returncode and "finished" not in ended.stdout
+    assert re.search(r"device \d waited 2 s for device \d in all-reduce (total|other)", ended.stderr)
+
+
+def test_a_program_for_shared_memory_is_refused():
+    assert "compiled for devices in one process" in mpiexec(2, RANKS, "not_shared").stderr
+
+
 def test_a_rank_that_raises_ends_the_job():
     ended = mpiexec(2, RANKS, "crash")
     assert ended.returncode

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from thunkwright.backends.cpu.folds import fold_procedure
 from thunkwright.codegen.kernel import Frame, Kernel
 from thunkwright.codegen.values import Value
 from thunkwright.errors import UnsupportedError
-from thunkwright.ir import Instr, Module, Shape, ops
+from thunkwright.ir import DType, Instr, Module, Shape, ops
 from thunkwright.ir.dtypes import S64, U32
 from thunkwright.ir.groups import DeviceGrid, Groups
 from thunkwright.ir.ops.collectives import kind_of
+from thunkwright.passes.expand.data_movement import suits_shared_memory
 from thunkwright.runtime.core.language import WORD, Procedure, call
 from thunkwright.runtime.devices import messages
 from thunkwright.runtime.devices.in_python import in_python
@@ -27,6 +29,7 @@ _PATTERNS: dict[type[ops.Op], Pattern] = {
     ops.CollectiveBroadcast: Pattern.BROADCAST,
     ops.CollectivePermute: Pattern.PERMUTE,
 }
+_CACHE_LINE_PAIR = 128  # bytes, which two devices should not both write
 _IN_PYTHON = (ops.RaggedAllToAll, ops.CollectiveMetadata, ops.Send, ops.Infeed, ops.Outfeed)
 
 
@@ -37,6 +40,16 @@ def _kernel(name: str, *steps: Procedure) -> Kernel:
             call(frame.fn, messages.SYMBOL_PREFIX + step.routine.name, *words[: step.arity])
 
     return Kernel(name, body)
+
+
+@functools.cache
+def _reducing_kernel(combine: ops.Op, stored: DType, accumulated: DType) -> Kernel:
+    def body(frame: Frame) -> None:
+        fn, fold = frame.fn, fold_procedure(combine, stored, accumulated)
+        words = current_link(fn), frame.arguments, frame.run, fold.address(fn)
+        call(fn, messages.SYMBOL_PREFIX + messages.reduce_in_place.routine.name, *words)
+
+    return Kernel("reduction", body)
 
 
 def _number_kernel(field: str) -> Kernel:
@@ -80,7 +93,10 @@ class DeviceEmitter:
             return [Call(in_python(instr), run.inputs, run.outputs)] if isinstance(start.op, ops.Recv) else []
         if isinstance(op, ops.Recv):
             return []
-        plain, kept = (op.wrapped, len(run.inputs)) if isinstance(op, ops.Start) else (op, 0)
+        plain = op.wrapped if isinstance(op, ops.Start) else op
+        if isinstance(plain, ops.AllReduce | ops.ReduceScatter) and suits_shared_memory(instr):
+            return [self._reduction(run, plain)]
+        kept = len(run.inputs) if isinstance(op, ops.Start) else 0
         outputs = run.outputs[len(run.inputs) - 1 if isinstance(op, ops.Send) else kept :]
         if isinstance(plain, _IN_PYTHON):
             return [Call(in_python(instr), run.inputs, outputs)]
@@ -101,11 +117,18 @@ class DeviceEmitter:
             return [self._started[instr]]
         return [Call(_WHOLE, inputs, outputs)]
 
+    def _reduction(self, run: Compute, op: ops.AllReduce | ops.ReduceScatter) -> Call:
+        """Even a start does it all: the devices' own threads do the work, so nothing could overlap it."""
+        pattern = Pattern.ALL_REDUCE if isinstance(op, ops.AllReduce) else Pattern.REDUCE_SCATTER
+        root, groups = op.to_apply.root, op.device_groups(self._grid)
+        kernel = _reducing_kernel(root.op, run.inputs[0].shape.dtype, root.shape.dtype)
+        tables = self._exchange(run.instr, pattern, groups, run.inputs), self._roles(pattern, groups)
+        return Call(kernel, [*tables, *run.inputs], run.outputs[-len(run.inputs) :])
+
     def _exchange(self, instr: Instr, pattern: Pattern, groups: Groups, operands: Sequence[View]) -> View:
         flows: list[int] = []
         for number, x in enumerate(operands, messages.FIRST_OPERAND):
-            size = x.buffer.size // len(groups[0]) if pattern == Pattern.ALL_TO_ALL else x.buffer.size
-            stride = size if pattern == Pattern.ALL_TO_ALL else 0
+            size, stride = _piece_and_stride(pattern, x.buffer.size, min(map(len, groups), default=1))
             flows += Flow.pack(operand=number, result=number + len(operands), piece_bytes=size, stride=stride)
         self._exchanges += 1
         header = Exchange.pack(
@@ -124,6 +147,17 @@ class DeviceEmitter:
         for role in (roles.get(device, {}) for device in range(count)):
             words += Role.pack(**role | {"members": count * Role.size + WORD * role.get("members", 0)})
         return _constant(words + members)
+
+
+def _piece_and_stride(pattern: Pattern, size: int, members: int) -> tuple[int, int]:
+    match pattern:
+        case Pattern.ALL_TO_ALL:
+            return size // members, size // members
+        case Pattern.REDUCE_SCATTER:
+            return size, size // members
+        case Pattern.ALL_REDUCE:
+            return size, -(-size // (members * _CACHE_LINE_PAIR)) * _CACHE_LINE_PAIR
+    return size, 0
 
 
 # The fields of each device's `Role`, and the list of members. Here `members` is a position in that list.

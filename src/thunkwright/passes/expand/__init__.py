@@ -11,7 +11,7 @@ from thunkwright.passes.expand import composite, linalg, random
 from thunkwright.passes.expand.asynchronous import expand_asynchronous_ops, expand_fusions
 from thunkwright.passes.expand.collectives import expand_collectives
 from thunkwright.passes.expand.constants import FillElidedConstants
-from thunkwright.passes.expand.data_movement import expand_to_data_movement
+from thunkwright.passes.expand.data_movement import expand_to_data_movement, is_large_and_suits_shared_memory
 from thunkwright.passes.expand.derived_ops import expand_derived_ops
 from thunkwright.passes.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
 from thunkwright.passes.expand.foreign import expand_foreign_layouts
@@ -84,7 +84,10 @@ def for_native(
     options: Options, kept: Callable[[Instr], object] | None = None, to_libraries: Sequence[PassLike] = ()
 ) -> list[PassLike]:
     """Also expands the ops that only the interpreter has rules for, once `to_libraries` has given some away."""
-    rest: list[PassLike] = [expand_to_data_movement, expand_derived_ops, expand_composite_ops, expand_regions]
+    reductions: PassLike = expand_to_data_movement
+    if options.shared_memory and options.backend == "cpu":
+        reductions = functools.partial(expand_to_data_movement, kept=is_large_and_suits_shared_memory)
+    rest: list[PassLike] = [reductions, expand_derived_ops, expand_composite_ops, expand_regions]
     return [*for_interpreter(options, kept), *to_libraries, expand_ragged_dots, *rest]
 
 

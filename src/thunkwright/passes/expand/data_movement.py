@@ -6,11 +6,30 @@ So any type and any reducer works on any transport, fuses with its neighbours, a
 from collections.abc import Callable, Sequence
 
 from thunkwright.ir import Builder, Computation, Instr, Module, Shape, ops
+from thunkwright.ir.arrays import Array, repeat
 from thunkwright.ir.dtypes import PRED, S32, U32
 from thunkwright.ir.groups import DeviceGrid, IdGroups
 from thunkwright.ir.ops.collectives import NO_CHANNEL
 
 _WORTH_TWO_STEPS = 64 << 10  # bytes. Above this, each member reduces only its share of an all-reduce
+_MOST_GATHERED = 1 << 20  # bytes from all members. Above this too
+_MOST_UNROLLED_MEMBERS = 32
+_WORTH_SHARED_MEMORY = 64 << 10  # bytes. A smaller reduction gains more by fusing with its users
+_PLAIN_REDUCERS = ops.Add, ops.Multiply, ops.Maximum, ops.Minimum
+
+
+def suits_shared_memory(instr: Instr) -> bool:
+    """Whether threads can do a reduction, or the start of one, by reading each other's operands where they lie."""
+    op = instr.op.wrapped if isinstance(instr.op, ops.Start) else instr.op
+    if not isinstance(op, ops.AllReduce | ops.ReduceScatter) or getattr(op, "dimensions", (0,)) != (0,):
+        return False
+    root, types = op.to_apply.root, {x.shape.dtype for x in instr.operands}
+    is_plain = isinstance(root.op, _PLAIN_REDUCERS) and set(root.operands) == set(op.to_apply.parameters)
+    return is_plain and len(types) == 1 and not any(t.is_complex or t.bits < 8 for t in (*types, root.shape.dtype))
+
+
+def is_large_and_suits_shared_memory(instr: Instr) -> bool:
+    return sum(x.shape.bytes for x in instr.operands) > _WORTH_SHARED_MEMORY and suits_shared_memory(instr)
 
 
 def expand_to_data_movement(module: Module, kept: Callable[[Instr], object] | None = None) -> bool:
@@ -32,6 +51,20 @@ def expand_to_data_movement(module: Module, kept: Callable[[Instr], object] | No
             instr.parent.replace(instr, replacement)
             changed = True
     return changed
+
+
+def _fold_in_a_loop(stack: Array, reducer: Computation) -> Array:
+    """So that the program does not grow with the number of devices."""
+    dims = stack.dims[1:]
+
+    def entry(stack: Array, j: Array) -> Array:
+        return stack.at(j).reshape(dims).to(reducer.root.shape.dtype)
+
+    def step(i: Array, total: Array, stack: Array) -> list[Array]:
+        return [total.build(ops.Map(reducer, tuple(range(len(dims)))), entry(stack, i + 1))]
+
+    [total] = repeat(stack.dims[0] - 1, [entry(stack, stack.scalar(0, S32))], [stack], step)
+    return total.to(stack.dtype)
 
 
 class _Expansion:
@@ -58,7 +91,8 @@ class _Expansion:
             case ops.ReduceScatter((d,), reducer):
                 return [self._fold(self._swap(self._split(x, d)), reducer) for x in operands]
         assert isinstance(op, ops.AllReduce)
-        large = [self._is_even and self._size > 2 and x.shape.bytes > _WORTH_TWO_STEPS for x in operands]
+        most_in_one_step = min(_WORTH_TWO_STEPS, _MOST_GATHERED // self._size)
+        large = [self._is_even and self._size > 2 and x.shape.bytes > most_in_one_step for x in operands]
         shares = [self._share(x, op.to_apply) if big else x for x, big in zip(operands, large, strict=True)]
         return [
             b.reshape(b.slice(b.reshape(stack, [stack.shape.size]), 0, 0, x.shape.size), x.shape.dims)
@@ -106,6 +140,8 @@ class _Expansion:
 
     def _fold(self, stack: Instr, reducer: Computation) -> Instr:
         b = self.b
+        if self._is_even and self._size > _MOST_UNROLLED_MEMBERS:
+            return _fold_in_a_loop(Array(b, stack), reducer).instr
         total, *others = (b.convert(self._entry(stack, j), reducer.root.shape.dtype) for j in range(self._size))
         for j, entry in enumerate(others, 1):
             combined = b.add(ops.Map(reducer, tuple(range(entry.shape.rank))), total, entry)

@@ -124,6 +124,8 @@ class Device:
 
     def _watch_native(self) -> None:
         fault, awaited = self.link["fault"], self.link["awaited"]
+        if fault == Fault.NOT_SHARED:
+            raise self.failure("the program was compiled for devices in one process", "leave out shared_memory=true")
         if fault == Fault.MEMORY or not awaited:
             raise self.failure(f"device {self.number} could not start a collective ({Fault(fault).name} fault)")
         label, peer = _label(read(Message, awaited, "exchange")), read(Message, awaited, "peer")

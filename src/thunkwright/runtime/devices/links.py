@@ -8,6 +8,7 @@ from thunkwright.codegen.native import symbols
 from thunkwright.codegen.values import Value
 from thunkwright.runtime.core.language import AtomicField, Field, Struct, call, memory, symbol
 
+MOST_DEVICES = 1024  # in one process
 THIS_PROCESS = -1  # in place of a rank
 WHOLE_GROUP = -1  # in place of a peer
 WATCH_SECONDS = 0.02
@@ -18,6 +19,7 @@ class Fault(IntEnum):
     MISMATCH = 1
     MPI = 2
     MEMORY = 3
+    NOT_SHARED = 4  # a reduction that needs shared memory has a member in another process
 
 
 class Pattern(IntEnum):
@@ -27,6 +29,8 @@ class Pattern(IntEnum):
     ALL_TO_ALL = 1
     BROADCAST = 2
     PERMUTE = 3
+    ALL_REDUCE = 4  # these two are only for shared memory
+    REDUCE_SCATTER = 5
 
 
 class Exchange(Struct):
@@ -111,6 +115,10 @@ class Message(Struct):
     pair = Field()  # null if MPI carries it
     turn = Field()  # its number among the messages of its pair
     request = Field()  # MPI's
+    advance = Field()  # the procedure that does what can be done without waiting. It gives zero until all is done
+    result = Field()  # the rest is for reductions in shared memory: where the share goes
+    fold = Field()
+    member_count = Field()
 
 
 _KEY_SYMBOL = "current_link.key"

@@ -17,7 +17,7 @@ from thunkwright.codegen.values import Value, intrinsic, select
 from thunkwright.runtime.core import driver, processor, system
 from thunkwright.runtime.core.driver import DriverState
 from thunkwright.runtime.core.language import Procedure, as_int, c_string, call, leave_if, memory
-from thunkwright.runtime.devices import mpi_calls, rings
+from thunkwright.runtime.devices import mpi_calls, rings, sums
 from thunkwright.runtime.devices.links import (
     THIS_PROCESS,
     WATCH_SECONDS,
@@ -27,6 +27,7 @@ from thunkwright.runtime.devices.links import (
     Flow,
     Link,
     Message,
+    Pattern,
     Role,
 )
 from thunkwright.runtime.devices.mpi_calls import Group, Mpi
@@ -55,7 +56,8 @@ def new_message(fn: Function, address: Value, exchange: Value, peer: Value, data
 
 
 @Procedure
-def post(fn: Function, address: Value, exchange: Value, is_send: Value, peer: Value, data: Value, size: Value) -> None:
+def post(fn: Function, address: Value, exchange: Value, is_send: Value, peer: Value, data: Value, size: Value) -> Value:
+    """Gives the message, or null."""
     link, message = Link(address), Message(new_message(fn, address, exchange, peer, data, size))
     leave_if(message.address.eq(0))
     message.is_send = is_send
@@ -64,6 +66,7 @@ def post(fn: Function, address: Value, exchange: Value, is_send: Value, peer: Va
         rings.post(link, message)
     with fn.when(~is_near):
         mpi_calls.post(link, message)
+    return message.address
 
 
 @Procedure
@@ -89,6 +92,33 @@ def post_to_group(fn: Function, address: Value, arguments: Value, flow_address: 
     message = Message(new_message(fn, address, *what))
     leave_if(message.address.eq(0))
     mpi_calls.post_collective(link, message, Group(group), buffers[flow.operand], _role(link, arguments).position.eq(0))
+
+
+@Procedure
+def post_sum(fn: Function, address: Value, arguments: Value, flow_address: Value, fold: Value) -> None:
+    """Member j reduces `stride` bytes of every operand, or what is left of them."""
+    link, buffers, flow = Link(address), memory(arguments), Flow(flow_address)
+    role, exchange, result = _role(link, arguments), buffers[EXCHANGE_ARGUMENT], buffers[flow.result]
+    members = memory(buffers[ROLES_ARGUMENT] + role.members)
+
+    def share(j: Value) -> tuple[Value, Value]:
+        first, end = (intrinsic("smin", n * flow.stride, flow.piece_bytes) for n in (j, j + 1))
+        return first, end - first
+
+    for is_send in 1, 0:
+        with fn.loop(0, role.member_count) as j:
+            with fn.when(link.place_of(members[j]).rank.ne(THIS_PROCESS), rare=True):
+                link.fault = Fault.NOT_SHARED
+                fn.leave(fn.index(0))
+            first, size = share(j if is_send else role.position)
+            message = Message(post(fn, address, exchange, is_send, members[j], buffers[flow.operand] + first, size))
+            leave_if(message.address.eq(0))
+            if is_send:
+                message.result = result + first
+            else:
+                message.advance = select(j.eq(0), sums.advance_sum.address(fn), rings.is_taken.address(fn))
+                message.result = select(Exchange(exchange).pattern.eq(Pattern.REDUCE_SCATTER), result, 0)
+                message.fold, message.member_count = fold, role.member_count
 
 
 def _role(link: Link, arguments: Value) -> Role:
@@ -131,10 +161,7 @@ def progress(fn: Function, address: Value, exchange: Value) -> Value:
         message, finished = Message(memory(place.get())[0]), fn.variable(fn.index(0))
         stop_if(message.address.eq(0))
         with fn.when(link.stopped.load().eq(0) & link.fault.eq(0)):
-            advance = select(
-                message.pair.ne(0), rings.advance_in_ring.address(fn), mpi_calls.advance_in_mpi.address(fn)
-            )
-            finished.set(call(fn, advance, address, message.address))
+            finished.set(call(fn, message.advance, address, message.address))
         with fn.when(finished.get().eq(0)):
             is_first = unfinished.get().eq(0) & message.exchange.eq(exchange)
             unfinished.set(select(is_first, message.address, unfinished.get()))
@@ -196,6 +223,15 @@ def finish(fn: Function, address: Value, arguments: Value, overlaps: Value, run_
 
 
 @Procedure
+def reduce_in_place(fn: Function, address: Value, arguments: Value, run: Value, fold: Value) -> None:
+    """A whole all-reduce or reduce-scatter among threads. `fold` does its arithmetic."""
+    exchange = Exchange(memory(arguments)[EXCHANGE_ARGUMENT])
+    with fn.loop(0, exchange.flow_count) as number:
+        post_sum(fn, address, arguments, Flow.item(exchange.address + Exchange.size, number).address, fold)
+    finish(fn, address, arguments, 0, run)
+
+
+@Procedure
 def call_python(fn: Function, address: Value, run_address: Value, function: Value) -> None:
     """The run ends if the function raises or stops the link, and if Python itself has ended."""
     run = DriverState(run_address)
@@ -228,7 +264,7 @@ def abandon(fn: Function, address: Value) -> None:
         call(fn, "free", message.address)
 
 
-_EXPORTS = (start, finish, abandon, mpi_calls.claim, mpi_calls.keep_moving)
+_EXPORTS = (start, finish, reduce_in_place, abandon, mpi_calls.claim, mpi_calls.keep_moving)
 
 
 @functools.cache

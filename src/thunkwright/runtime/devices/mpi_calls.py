@@ -65,6 +65,7 @@ def post(link: Link, message: Message) -> None:
     mpi, pairs = Mpi(link.mpi), link.slot_count * link.slot_count
     tag = Exchange(message.exchange).tag % (mpi.tag_count / pairs) * pairs + pair_number(link, message)
     envelope = link.place_of(message.peer).rank, tag + int(Tag.FIRST_OF_EXCHANGES), mpi.communicator
+    message.advance = advance_in_mpi.address(link.address.fn)
     function = select(message.is_send.ne(0), mpi.isend, mpi.irecv)
     _call_mpi(link, function, message.data, message.bytes, mpi.byte_type, *envelope, message.address_of("request"))
 
@@ -73,6 +74,7 @@ def post_collective(link: Link, message: Message, group: Group, operand: Value, 
     """The message has the result and the size of a piece. MPI only moves the bytes, so it never reorders a sum."""
     fn, mpi, pattern = operand.fn, Mpi(link.mpi), Exchange(message.exchange).pattern
     result, ending = (message.data, message.bytes, mpi.byte_type), (group.communicator, message.address_of("request"))
+    message.advance = advance_in_mpi.address(fn)
     with fn.when(pattern.ne(Pattern.BROADCAST)):
         function = select(pattern.eq(Pattern.GATHER), mpi.iallgather, mpi.ialltoall)
         _call_mpi(link, function, operand, message.bytes, mpi.byte_type, *result, *ending)

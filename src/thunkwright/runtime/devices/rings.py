@@ -2,7 +2,6 @@
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, select
-from thunkwright.ir.dtypes import S64
 from thunkwright.runtime.core.language import WORD, AtomicField, Field, Procedure, Struct, Word, call, leave_if, memory
 from thunkwright.runtime.devices.links import Fault, Link, Message
 
@@ -30,29 +29,46 @@ def pair_number(link: Link, message: Message) -> Value:
 
 
 def post(link: Link, message: Message) -> None:
+    fn, is_send = link.address.fn, message.is_send.ne(0)
     message.pair = Pair.item(link.pairs, pair_number(link, message)).address
-    counters = memory(message.pair)
-    position = select(message.is_send.ne(0), message.pair.like(Pair.words["sends"]), Pair.words["receives"])
+    message.advance = select(is_send, advance_send.address(fn), advance_receive.address(fn))
+    counters, position = memory(message.pair), select(is_send, fn.index(Pair.words["sends"]), Pair.words["receives"])
     message.turn = counters[position]
     counters[position] = message.turn + 1
 
 
 @Procedure
-def advance_in_ring(fn: Function, address: Value, message_address: Value) -> Word:
-    """Do what can be done for a message without waiting. Not zero once it is finished."""
-    link, message = Link(address), Message(message_address)
-    pair, turn = Pair(message.pair), message.turn
-    with fn.when(message.is_send.ne(0)):
-        with fn.when(pair.offered.load().eq(turn) & (turn - pair.taken.load() < _RING)):
-            memory(pair.place(turn))[0] = message_address
-            pair.offered.store(turn + 1)
-            link.idle_since = 0
-        fn.leave((pair.taken.load() > turn).to(S64))
+def is_taken(fn: Function, address: Value, message: Value) -> Value:
+    return Pair(Message(message).pair).taken.load() > Message(message).turn
+
+
+@Procedure
+def advance_send(fn: Function, address: Value, message: Value) -> Value:
+    pair, turn = Pair(Message(message).pair), Message(message).turn
+    with fn.when(pair.offered.load().eq(turn) & (turn - pair.taken.load() < _RING)):
+        memory(pair.place(turn))[0] = message
+        pair.offered.store(turn + 1)
+        Link(address).idle_since = 0
+    return is_taken(fn, address, message)
+
+
+@Procedure
+def offer_for(fn: Function, address: Value, receive_address: Value) -> Value:
+    """The send that a receive can now take, or null."""
+    link, receive = Link(address), Message(receive_address)
+    pair, turn = Pair(receive.pair), receive.turn
     leave_if(pair.taken.load().ne(turn) | (pair.offered.load() <= turn))
     sent = Message(memory(pair.place(turn))[0])
-    with fn.when(sent.exchange.ne(message.exchange), rare=True):
-        link.fault, link.awaited, link.other_exchange = Fault.MISMATCH, message_address, sent.exchange
+    with fn.when(sent.exchange.ne(receive.exchange), rare=True):
+        link.fault, link.awaited, link.other_exchange = Fault.MISMATCH, receive_address, sent.exchange
         fn.leave(fn.index(0))
-    call(fn, "memcpy", message.data, sent.data, message.bytes)
-    pair.taken.store(turn + 1)
+    return sent.address
+
+
+@Procedure
+def advance_receive(fn: Function, address: Value, receive_address: Value) -> Word:
+    receive, sent = Message(receive_address), Message(offer_for(fn, address, receive_address))
+    leave_if(sent.address.eq(0))
+    call(fn, "memcpy", receive.data, sent.data, receive.bytes)
+    Pair(receive.pair).taken.store(receive.turn + 1)
     return 1

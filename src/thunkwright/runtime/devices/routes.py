@@ -9,11 +9,9 @@ import numpy as np
 
 from thunkwright.errors import LimitError
 from thunkwright.runtime.devices.connection import Connection
-from thunkwright.runtime.devices.links import THIS_PROCESS, Place
+from thunkwright.runtime.devices.links import MOST_DEVICES, THIS_PROCESS, Place
 from thunkwright.runtime.devices.rings import Pair
 from thunkwright.runtime.host import address_of, aligned_zeros
-
-MOST_DEVICES = 1024
 
 
 class Placement(NamedTuple):
@@ -23,8 +21,6 @@ class Placement(NamedTuple):
 
     @staticmethod
     def in_one_process(count: int) -> "Placement":
-        if count > MOST_DEVICES:
-            raise LimitError(f"one process can run {MOST_DEVICES} devices, not {count}", remedy="use MPI")
         return Placement((0,) * count)
 
     @property
@@ -42,6 +38,8 @@ class Routes:
             self.slots.append(counts[rank])
             counts[rank] += 1
         self._slot_count = max(counts.values())
+        if self._slot_count > MOST_DEVICES:
+            raise LimitError(f"one process can run {MOST_DEVICES} devices, not {self._slot_count}", remedy="use MPI")
         if self.connection and self._slot_count**2 > self.connection.state["tag_count"]:
             raise LimitError(f"MPI has too few tags for {self._slot_count} devices in one process", remedy="use fewer")
         places = (
