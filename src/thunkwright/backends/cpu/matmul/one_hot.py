@@ -145,7 +145,9 @@ def sum_by_label(b: Builder, instr: Instr) -> Instr | None:
         places = Array(b, labels).crop(1 if d in (classes, *columns) else n for d, n in enumerate(x.shape.dims))
         places = _within(_as_matrices(places, batch, op.dimensions, (classes, *columns)), x.shape.dims[classes])
         terms = Array(b, b.slice(weights or b.full(x.shape, 1), classes, 0, 1))
-        summed = _scattered(_as_matrices(terms, batch, op.dimensions, (classes, *columns)), places, x.shape.dims[classes])
+        summed = _scattered(
+            _as_matrices(terms, batch, op.dimensions, (classes, *columns)), places, x.shape.dims[classes]
+        )
         order = (*batch, classes, *columns)
         return summed.reshape(x.shape.dims[d] for d in order).transpose(map(order.index, sorted(order))).instr
     return None
