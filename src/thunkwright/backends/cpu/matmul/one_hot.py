@@ -41,6 +41,14 @@ def _condition(x: Instr) -> Instr:
     return x
 
 
+def _comparing_last(b: Builder, test: Instr) -> Instr:
+    """The broadcast of a comparison as a comparison of broadcasts."""
+    if not (isinstance(test.op, ops.Broadcast) and isinstance(test.operands[0].op, ops.Compare)):
+        return test
+    [inner], placed = test.operands, test.op.dimensions
+    return b.add(inner.op, *(b.broadcast(x, test.shape.dims, placed) for x in inner.operands))
+
+
 def _counting_from_zero(b: Builder, test: Instr) -> Instr:
     """`labels == iota + first` as `labels - first == iota`, which is the same even where integers wrap."""
     if isinstance(test.op, ops.Compare) and test.op.direction == "EQ" and test.operands[0].shape.dtype.is_integer:
@@ -133,7 +141,7 @@ def sum_by_label(b: Builder, instr: Instr) -> Instr | None:
     if not is_summable or start is None or any(start.tobytes()):
         return None
     if isinstance(x.op, ops.Select):
-        x = b.add(x.op, _counting_from_zero(b, x.operands[0]), *x.operands[1:])
+        x = b.add(x.op, _counting_from_zero(b, _comparing_last(b, x.operands[0])), *x.operands[1:])
     for labels, classes, weights, weighs_zeros in _as_one_hots(b, x):
         if classes in op.dimensions or (weighs_zeros and dtype.is_float) or labels.shape.dims != x.shape.dims:
             continue
