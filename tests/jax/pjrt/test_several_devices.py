@@ -46,7 +46,7 @@ def test_devices_that_disagree_fail_and_can_be_used_again(other, message):
     branch = jnp.negative if other == "nothing" else lambda x: jax.lax.pmax(x, "i")
     function = on_each(lambda x: jax.lax.cond(x[0] > 0, total, branch, x))
     for _ in range(2):  # a program's first call is queued, and a short one after it is not
-        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):  # as jaxlib reports each
             function(spread([0, 1, 1, 1])).block_until_ready()
         for _ in range(3):
             assert function(spread([1, 2, 3, 4])).tolist() == [10] * DEVICES

@@ -53,7 +53,7 @@ class _Launch:
         return self.end - self.tasks + self.tasks * seats_before / self.participants
 
 
-def _spin(fn: Function, ready: Callable[[], Value], patience: Word) -> None:
+def spin(fn: Function, ready: Callable[[], Value], patience: Word) -> None:
     """Return from the procedure if `ready()` comes true within `patience` nanoseconds."""
     start = fn.variable(fn.index(0))
     with fn.repeat() as give_up_if:
@@ -142,7 +142,7 @@ def has_work(fn: Function, team: Value, number: Value) -> Value:
 @Procedure
 def await_work(fn: Function, number: Value) -> None:
     serving = pool_of(fn).serving(number)
-    _spin(fn, lambda: has_work(fn, serving.load(), number).ne(0), _IDLE_NS)
+    spin(fn, lambda: has_work(fn, serving.load(), number).ne(0), _IDLE_NS)
     team = serving.load()
     leave_if(~serving.swap_if(team, ASLEEP))
     fence(fn)
@@ -169,7 +169,7 @@ def await_tasks(fn: Function, address: Value, end: Value, started: Value, poll: 
     team = Team(address)
     leave_if(team.finished.load().eq(end))
     patience = intrinsic("smin", system.nanoseconds(fn) - started + _SPIN_NS, _IDLE_NS)
-    _spin(fn, lambda: team.finished.load().eq(end), patience)
+    spin(fn, lambda: team.finished.load().eq(end), patience)
     team.caller_asleep.store(1)
     fence(fn)
     with fn.repeat() as stop_if:

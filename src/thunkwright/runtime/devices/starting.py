@@ -4,19 +4,16 @@ The caller runs the first device. Each other has a thread, which is kept for the
 takes any device whose thread has not yet woken, so a short program with no collectives waits for nobody.
 """
 
-from collections.abc import Callable
-
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value
-from thunkwright.runtime.core import driver, processor, system
+from thunkwright.runtime.core import driver, processor, system, threads
 from thunkwright.runtime.core.driver import DriverState
 from thunkwright.runtime.core.language import AtomicField, Field, Procedure, Struct, Word, call, leave_if, start_thread
 from thunkwright.runtime.core.mutexes import holding
 from thunkwright.runtime.devices.links import Link
 from thunkwright.runtime.devices.mpi_calls import Mpi
 
-_SPIN_NS = 10_000  # before a waiting thread lets others have its core
-_IDLE_NS = 300_000  # before it sleeps. That is longer than JAX takes between two calls
+_IDLE_NS = 300_000  # before a waiting thread sleeps. That is longer than JAX takes between two calls
 _POLL_MILLISECONDS = 20
 
 
@@ -75,18 +72,6 @@ def shelve_cluster(fn: Function, address: Value, cluster: Value) -> None:
         ClusterState(cluster).next, shelf.first = shelf.first, cluster
 
 
-def _spin(fn: Function, is_ready: Callable[[], Value]) -> None:
-    """Return from the procedure if `is_ready()` soon comes true."""
-    start = system.nanoseconds(fn)
-    with fn.repeat() as give_up_if:
-        leave_if(is_ready())
-        processor.relax(fn)
-        waited = system.nanoseconds(fn) - start
-        give_up_if(waited > _IDLE_NS)
-        with fn.when(waited > _SPIN_NS):
-            system.yield_core(fn)
-
-
 @Procedure
 def stop_devices(fn: Function, address: Value) -> None:
     cluster = ClusterState(address)
@@ -117,7 +102,7 @@ def run_if_offered(fn: Function, address: Value, python_thread: Value) -> None:
 @Procedure
 def await_offer(fn: Function, address: Value) -> None:
     device, cluster = DeviceState(address), ClusterState(DeviceState(address).cluster)
-    _spin(fn, lambda: device.is_offered.load().ne(0))
+    threads.spin(fn, lambda: device.is_offered.load().ne(0), _IDLE_NS)
     runs = cluster.runs.load()
     cluster.sleepers.add(1)
     with fn.when(device.is_offered.load().eq(0)):
@@ -147,7 +132,7 @@ def await_devices(fn: Function, address: Value) -> None:
     """The first device's run goes on polling for signals."""
     cluster = ClusterState(address)
     first = DriverState(cluster.device(0).run)
-    _spin(fn, lambda: cluster.unfinished.load().eq(0))
+    threads.spin(fn, lambda: cluster.unfinished.load().eq(0), _IDLE_NS)
     callers_mode = processor.swap_float_mode(first.float_mode)  # which `poll` leaves behind
     cluster.caller_asleep.add(1)
     with fn.repeat() as stop_if:
