@@ -1,9 +1,10 @@
 # Every target sets up .venv for itself. All that it needs is Python 3.11 or later.
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 ARM := .venv/arm/usr/bin/python
 
-.PHONY: demo test portable arm arm-runtime arm-kernels lint format fuzz bench gpu clean
+.PHONY: demo test portable arm arm-runtime arm-kernels lint format fuzz bench gpu gpu-wheels clean
 
 demo: .venv/core.stamp
 	$(BIN)/python examples/transformer.py
@@ -44,12 +45,21 @@ fuzz: .venv/dev.stamp
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# For a machine with no network. With this folder, `make gpu` uses that machine's own Python and packages.
+gpu-wheels: | $(BIN)/pip
+	$(BIN)/python -m benchmarks.gpu --pack $(GPU_PYTHON)
+
+ifeq ($(wildcard gpu-wheels),)
 gpu: .venv/dev.stamp
-	$(BIN)/pip install --quiet --editable '.[cuda]' 'jax[cuda13]'
+	$(BIN)/pip install --quiet --editable '.[cuda,cub,nccl]' 'jax[cuda13]'
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+else
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+endif
 
 clean:
-	rm -rf .venv build dist src/*.egg-info
+	rm -rf .venv gpu-wheels build dist src/*.egg-info
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=")'

@@ -1,25 +1,35 @@
 """Assembles every GPU kernel of a suite of programs with NVIDIA's ptxas, and prints what each program needs."""
 
 import argparse
-import importlib.metadata
+import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
-from benchmarks.gpu import ROOT, load_suite
+from benchmarks.gpu import ROOT
+from benchmarks.gpu.races import load_suite
 from thunkwright.compiler import emit
+
+
+def find_ptxas() -> str:
+    """That of the package nvidia-cuda-nvcc, or else the one on the path."""
+    packaged = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
+    if program := shutil.which("ptxas", path=os.pathsep.join([str(packaged), *os.get_exec_path()])):
+        return program
+    raise FileNotFoundError("there is no ptxas: put it on the path, or pip install nvidia-cuda-nvcc")
 
 
 def assemble(ptx: str, architecture: str) -> list[tuple[int, int]]:
     """The registers and the spilled bytes of each module in the text. It raises if ptxas refuses one."""
-    [program] = (x.locate() for x in importlib.metadata.files("nvidia-cuda-nvcc") or () if x.name == "ptxas")
-    usage = []
+    program, usage = find_ptxas(), []
     with tempfile.TemporaryDirectory() as folder:
         for module in ptx.split("\n.version")[1:]:
             Path(folder, "kernel.ptx").write_text(".version" + module)
-            command = [str(program), "--verbose", f"--gpu-name={architecture}", "kernel.ptx"]
+            command = [program, "--verbose", f"--gpu-name={architecture}", "kernel.ptx"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if done.returncode or "warning" in done.stderr:
                 raise RuntimeError(done.stderr)

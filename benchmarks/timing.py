@@ -16,6 +16,7 @@ from thunkwright.analysis import computation_cost
 
 @dataclass
 class Contest:
+    executable: tw.Executable
     ours: Callable[[], Any]
     xla: Callable[[], Any]
     our_compile: float
@@ -35,8 +36,11 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, 
     """JAX's lowering of the function on flat arguments, its HLO text, and those arguments."""
     leaves, tree = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *xs: jax.tree.leaves(function(*tree.unflatten(xs))), keep_unused=True)
-    lowered = flat.lower(*leaves)
-    return lowered, lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True), leaves
+    traced = flat.trace(*leaves)
+    lowered = traced.lower()
+    # The lowering for a GPU has calls of jaxlib's own kernels.
+    portable = lowered if jax.default_backend() == "cpu" else traced.lower(lowering_platforms=("cpu",))
+    return lowered, portable.compiler_ir("hlo").as_hlo_text(print_large_constants=True), leaves
 
 
 def prepare(
@@ -54,6 +58,7 @@ def prepare(
         if must_agree and not np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected):
             raise AssertionError("the results differ")
     return Contest(
+        ours,
         (lambda: ours(*leaves)) if backend == "cpu" else lambda: jax.tree.leaves(ours(*given))[0].block_until_ready(),
         lambda: jax.block_until_ready(theirs(*placed)),
         our_compile,
