@@ -130,6 +130,11 @@ def cuMemFree(address):
 
 
 @export
+def cuPointerGetAttribute(value, attribute: i32, address):
+    return INVALID_VALUE  # no memory of the host is pinned
+
+
+@export
 def cuMemcpyHtoDAsync(destination, source, size, stream):
     device.outside_capture(stream)
     ctypes.memmove(span(destination, size).ctypes.data, source, size)

@@ -32,7 +32,7 @@ C_FUNCTIONS = re.compile(
 
 def test_the_runtime_calls_nothing_that_macos_lacks():
     anchor = Function("anchor", [], APPLE_SILICON)
-    for procedure in (*host.EXPORTS, *table.EXPORTS, *sites._EXPORTS):
+    for procedure in (*host.EXPORTS, *table.OTHER_EXPORTS, *table.ENTRIES.values(), *sites._EXPORTS):
         anchor.use(procedure.routine)
     text = module_text([fn for fn, _ in jit.with_routines([anchor])])
     called = re.findall(r"^declare .*?@(?!llvm\.|_?Py|thunkwright_)(\w+)", text, re.MULTILINE)

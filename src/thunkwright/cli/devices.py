@@ -1,6 +1,7 @@
 """Runs on the command line of a program for several devices, or of one that talks to the host."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 
 import thunkwright as tw
 from thunkwright.ir import Module, ops
+from thunkwright.options import Options
 from thunkwright.tools import values
 
 
@@ -26,6 +28,29 @@ def run(executable: tw.Executable, arguments: dict[int, list[Any]]) -> dict[int,
     if len(arguments) == executable.devices > 1:
         return dict(enumerate(executable.run_replicated(list(arguments.values()))))
     return {device: executable(*given) for device, given in arguments.items()}
+
+
+def call_on_gpus(executable: tw.Executable, arguments: dict[int, list[Any]], options: Options) -> Callable[[], None]:
+    """A call whose arguments and results stay on the devices, and which waits for those."""
+    from thunkwright.backends.gpu.runtime import calls, network  # only a user of GPUs pays for the import
+    from thunkwright.backends.gpu.runtime.device import find_gpu
+    from thunkwright.runtime.devices import mpi
+
+    of_rank = network.own_gpu(options.backend, mpi.world()) if executable.devices > 1 else None
+    gpus = {device: of_rank or find_gpu(options.backend, device) for device in arguments}
+    placed = {device: tw.to_device(tuple(arguments[device]), gpu.backend, gpu.number) for device, gpu in gpus.items()}
+
+    def call() -> None:
+        given = {  # a donated array is gone after a call
+            device: [copy.deepcopy(x) if number in options.donate else x for number, x in enumerate(own)]
+            for device, own in placed.items()
+        }
+        with calls.staying_on(next(iter(gpus.values()))):
+            run(executable, given)
+        for gpu in gpus.values():
+            gpu.wait()
+
+    return call
 
 
 def arguments(executable: tw.Executable, module: Module, paths: Sequence[str], seed: int) -> dict[int, list[Any]]:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thunkwright import text
+from thunkwright.compiler import GPU_BACKENDS
 from thunkwright.debugging.tables import duration
 from thunkwright.errors import Error
 from thunkwright.ir import Module
+from thunkwright.options import Options
 from thunkwright.scheduling import predicted_waits
 from thunkwright.text.reader import is_stablehlo
 
@@ -35,10 +37,15 @@ def load_xla() -> Callable[..., Contender]:
             "--against xla needs JAX", cause="dependency", remedy="pip install '.[jax]' in the checkout"
         ) from None
 
-    def contender(source: str, module: Module, arguments: Sequence[Any]) -> Contender:
-        xla.Compiled(text.parse(WARM_UP), [np.zeros(4, np.float32)])
+    def contender(source: str, module: Module, arguments: Sequence[Any], options: Options) -> Contender:
+        """A simulated GPU is timed beside XLA:CPU."""
+        on_gpu = options.backend == "cuda"
+        xla.Compiled(text.parse(WARM_UP), [np.zeros(4, np.float32)], on_gpu=on_gpu)
         is_as_written = is_stablehlo(source) and module.entry.name.partition(".")[0] == "main"  # XLA runs only @main
-        compiled = xla.Compiled(source.removeprefix("\ufeff") if is_as_written else module, arguments)
+        program = source.removeprefix("\ufeff") if is_as_written else module
+        if options.backend in GPU_BACKENDS and not options.tf32:
+            program = xla.without_tf32(module)
+        compiled = xla.Compiled(program, arguments, on_gpu=on_gpu)
         return Contender("xla", compiled.compile_time, compiled, compiled.temp_bytes)
 
     return contender

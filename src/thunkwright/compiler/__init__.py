@@ -12,10 +12,10 @@ from thunkwright.options import Options, unknown
 from thunkwright.runtime.executable import Executable
 from thunkwright.support import forking
 
-__all__ = ["BACKENDS", "STAGES", "compile", "emit", "to_device"]
+__all__ = ["BACKENDS", "GPU_BACKENDS", "STAGES", "compile", "emit", "to_device"]
 
-_GPU_BACKENDS = ("cuda", "cuda-sim")
-BACKENDS = ("cpu", "interpreter", *_GPU_BACKENDS)
+GPU_BACKENDS = ("cuda", "cuda-sim")
+BACKENDS = ("cpu", "interpreter", *GPU_BACKENDS)
 STAGES = ("hlo", "buffers", "thunks", "loops", "llvm", "asm")
 
 
@@ -73,7 +73,7 @@ def emit(program: Module | str, stage: str, backend: str | None = None, **option
 
             request = with_device_count(request)
         driver = _driver(request.options.backend)
-        if stage == "ptx" and request.options.backend not in _GPU_BACKENDS:
+        if stage == "ptx" and request.options.backend not in GPU_BACKENDS:
             raise UnsupportedError("only the cuda backend emits ptx", remedy=f"choose from {', '.join(STAGES)}")
         if stage not in (*STAGES, "ptx"):
             raise unknown("stage", stage, STAGES)
@@ -85,8 +85,8 @@ def to_device(value: Any, backend: str = "cuda", device: int = 0) -> Any:
     from thunkwright.backends.gpu.runtime.arrays import place
     from thunkwright.backends.gpu.runtime.device import find_gpu
 
-    if backend not in _GPU_BACKENDS:
-        raise unknown("GPU backend", backend, _GPU_BACKENDS)
+    if backend not in GPU_BACKENDS:
+        raise unknown("GPU backend", backend, GPU_BACKENDS)
     if type(device) is not int or device < 0:
         raise ArgumentError(f"device cannot be {device!r}", remedy="give the number of a GPU, counted from 0")
     return place(value, find_gpu(backend, device))
@@ -109,7 +109,7 @@ def _driver(backend: str) -> _Driver:
         from thunkwright.compiler import interpreter
 
         return interpreter
-    if backend in _GPU_BACKENDS:
+    if backend in GPU_BACKENDS:
         from thunkwright.compiler import cuda
 
         return cuda

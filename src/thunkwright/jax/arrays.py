@@ -14,13 +14,14 @@ Array = NDArray[Any]
 _ALIGNMENT = 64  # JAX copies any memory that is less aligned
 
 
-def _is_key(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+def is_key(value: Any) -> bool:
+    """Of an array, or of its type."""
+    return hasattr(value, "dtype") and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def reader(aval: Any, dtype: np.dtype[Any]) -> Callable[[Any], Array]:
     """From an argument of type `aval` to an array of `dtype`, which is 32 bits wide where JAX narrows."""
-    if _is_key(aval):
+    if is_key(aval):
         return lambda key: np.asarray(jax.random.key_data(key))
     if aval.dtype == jax.dtypes.float0:
         return lambda _: np.zeros(aval.shape, dtype)
@@ -29,7 +30,7 @@ def reader(aval: Any, dtype: np.dtype[Any]) -> Callable[[Any], Array]:
 
 def writer(aval: Any, may_be_donated: bool) -> Callable[[Array], Any]:
     """From a result to the value of type `aval` that `jax.jit` would give."""
-    if _is_key(aval):
+    if is_key(aval):
         return lambda data: jax.random.wrap_key_data(data, impl=internals.key_implementation(aval))
     if aval.dtype == jax.dtypes.float0:
         return lambda _: np.zeros(aval.shape, aval.dtype)

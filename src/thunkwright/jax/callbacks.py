@@ -15,7 +15,7 @@ from thunkwright.support import forking
 
 Callback = Callable[..., Any]
 
-_TARGET = re.compile(r'custom_call_target="(xla_ffi_(?:partitioned_)?python_cpu_callback)"')
+_TARGET = re.compile(r'custom_call_target="(xla_ffi_(?:partitioned_)?python_[cg]pu_callback)"')
 _BUFFER_CALLBACK = 'custom_call_target="xla_buffer_python_cpu_callback"'
 _ANY_TARGET = re.compile(r'custom_call_target="([^"]*)"')
 _TAKES_TOKEN = re.compile(r"[^=]*= \(?token\[\]")  # it gives one first if it takes one

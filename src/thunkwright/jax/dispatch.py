@@ -12,7 +12,7 @@ from thunkwright import compiler, text
 from thunkwright.compiler.profiling import names_lines
 from thunkwright.errors import ArgumentError, UnsupportedError
 from thunkwright.jax import arrays, boundaries, internals
-from thunkwright.jax.activity import is_active
+from thunkwright.jax.activity import is_active, is_on_gpus
 from thunkwright.options import Options
 from thunkwright.runtime.executable import Executable
 from thunkwright.support import forking
@@ -43,14 +43,16 @@ def jit(
     }
     if fun is None:
         return functools.partial(jit, **roles, **options)
-    if Options.resolve(**options).donate:
+    if (resolved := Options.resolve(**options)).donate:
         raise ArgumentError("jit does not take the option donate", remedy="use donate_argnums")
+    if resolved.backend in compiler.GPU_BACKENDS:
+        from thunkwright.jax import gpu_arrays  # noqa: F401 (it lets JAX trace with our arrays)
     traceable = jax.jit(fun, keep_unused=True, **roles)
     numbers, names = _static_parameters(fun, roles["static_argnums"], roles["static_argnames"])
     programs: dict[Any, _Program] = {}
     compiling = forking.Lock()
     flatten = jax.tree_util.default_registry.flatten
-    leaves_it_to_the_backend = functools.cache(lambda: not options and is_active())  # which needs no copies
+    leaves_it_to_the_backend = functools.cache(functools.partial(_is_as_the_backend, options))  # which needs no copies
 
     @functools.wraps(fun)
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -71,6 +73,13 @@ def jit(
         return program.run(leaves)
 
     return jitted
+
+
+def _is_as_the_backend(options: dict[str, Any]) -> bool:
+    """Whether thunkwright is JAX's backend, and `jax.jit` would compile with these options."""
+    if not options:
+        return is_active()
+    return options == {"backend": Options.resolve().backend} and is_on_gpus()
 
 
 def _as_tuple(value: Numbers | Names) -> Any:
@@ -148,8 +157,14 @@ class _Program:
         options = options | {"donate": donated}
         executable = compiler.compile(module, **options)
         self._executable = executable if executable.devices == 1 else _on_every_device(executable)
+        self.run: Callable[[Sequence[Any]], Any] = self._run_on_host
+        if (backend := Options.resolve(**options).backend) in compiler.GPU_BACKENDS:
+            from thunkwright.jax.gpu_arrays import GpuCall
 
-    def run(self, leaves: Sequence[Any]) -> Any:
+            call = GpuCall(self._executable, backend, self._constants, self._readers, results, self._donated)
+            self.run = lambda leaves: self._unflatten(call(leaves))
+
+    def _run_on_host(self, leaves: Sequence[Any]) -> Any:
         arguments = [read(leaf) for read, leaf in zip(self._readers, leaves, strict=True)]
         for position in self._donated:
             arrays.take(leaves[position], arguments, position)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from thunkwright.jax.activity import is_ours
 from thunkwright.jax.pjrt.core.transfers import LEAST_ALIGNMENT
 from thunkwright.jax.pjrt.records import words_at
 from thunkwright.support import capsules
@@ -14,7 +15,7 @@ _DATA, _BYTE_OFFSET = 0, 5  # words into a DLTensor
 
 
 def imported(jaxlibs: Callable[..., Any], capsule: Any, device: Any, stream: Any, copy: bool | None, *rest: Any) -> Any:
-    if device.platform != "cpu":
+    if not is_ours(device):
         return jaxlibs(capsule, device, stream, copy, *rest)
     if copy is False and _address(capsule) % LEAST_ALIGNMENT:  # JAX knows this message
         raise jax.errors.JaxRuntimeError(f"INVALID_ARGUMENT: the array is not aligned to {LEAST_ALIGNMENT} bytes.")

@@ -75,6 +75,46 @@ def replace_cpu_backend(alias: str, start: Callable[[], Any]) -> None:
     xla_bridge._alias_to_platforms[alias] = ["cpu"]
 
 
+def replace_gpu_backend(alias: str, start: Callable[[], Any]) -> None:
+    """After `replace_cpu_backend`. `alias` then stands for JAX's `cuda` platform, and after it for `cpu`.
+
+    It starts under the alias, since JAX skips `cuda` on a machine with no card, and its own plugin may claim that name.
+    """
+
+    def start_as_cuda() -> Any:
+        client = xla_bridge._backends["cuda"] = start()
+        return client
+
+    xla_bridge.register_backend_factory(alias, start_as_cuda, fail_quietly=False)
+    xla_bridge._alias_to_platforms[alias] = [alias, "cpu"]
+    if not isinstance(rules := mlir._platform_specific_lowerings["cuda"], _PortableRules):
+        mlir._platform_specific_lowerings["cuda"] = _PortableRules(rules)
+
+
+class _PortableRules(dict[Any, Any]):
+    """The rules that lower primitives for `cuda`. JAX's own call jaxlib's kernels, so those for the CPU come first."""
+
+    _KEPT = ("dot_general",)  # the CPU's rule refuses most algorithms
+    _GENERAL = ("threefry2x32", "random_gamma", "triangular_solve", "bcsr_dot_general")  # loops or calls of the host
+
+    def _table_for(self, primitive: Any) -> Mapping[Any, Any]:
+        cpu: Mapping[Any, Any] = mlir._platform_specific_lowerings["cpu"]
+        if primitive in cpu and primitive.name not in self._KEPT + self._GENERAL:
+            return cpu
+        return {} if primitive in mlir._lowerings and primitive.name not in self._KEPT else dict(self.items())
+
+    def __contains__(self, primitive: Any) -> bool:
+        return primitive in self._table_for(primitive)
+
+    def __getitem__(self, primitive: Any) -> Any:
+        return self._table_for(primitive)[primitive]
+
+
+def register_array_type(kind: type) -> None:
+    """So that JAX can trace with one. It has a `shape` and a `dtype`."""
+    core.pytype_aval_mappings[kind] = lambda array: core.ShapedArray(array.shape, array.dtype)
+
+
 def make_client(name: str, capsule: object) -> Any:
     """`name` only tells jaxlib's plugins apart. The client reports its platform for itself."""
     if not xla_client.pjrt_plugin_loaded(name):

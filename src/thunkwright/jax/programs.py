@@ -1,7 +1,7 @@
 """What the plugin does with each program that JAX sends."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from thunkwright import compiler, text
 from thunkwright.compiler import cache
@@ -20,11 +20,22 @@ users_passes: list[PassOrName] = []  # for every program, beside those of the op
 _SERIALIZED = "thunkwright executable 1"
 
 
-def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program:
+class Compiler(NamedTuple):
+    backend: str | None  # in place of the one that the options name
+
+    def compile(self, code: bytes, options: bytes) -> Program:
+        return _compile(code, options, self.backend)
+
+    def deserialize(self, data: bytes, options: bytes) -> Program:
+        return _deserialize(data, options, self.backend)
+
+
+def _compile(code: bytes, options: bytes, backend: str | None, with_metadata: bool = False) -> Program:
     settings, defaults = Settings.read(options), Options.resolve()
     source, partitioned, boundary = translate(code, options, with_metadata or names_lines(defaults))
     header, targets = source[: source.index("\n")].removeprefix("// "), callbacks.Targets()
     chosen: dict[str, Any] = {"donate": boundary.donated, "passes": (*defaults.passes, *users_passes)}
+    chosen["backend"] = backend or defaults.backend
 
     is_pure = not callbacks.calls_users_code(source)
     if is_pure and defaults.weights is None and len(settings.devices) == 1:
@@ -47,7 +58,7 @@ def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program
         executable = compiler.compile(module, **chosen)
     except Error as error:
         if source.startswith("//"):  # only a place in HLO leads to the user's line
-            return compile(code, options, with_metadata=True)
+            return _compile(code, options, backend, with_metadata=True)
         if error.location:
             error.location = _in_python(error.location, annotated()) or error.location
         raise
@@ -59,7 +70,7 @@ def compile(code: bytes, options: bytes, with_metadata: bool = False) -> Program
         devices=settings.devices,
         module_proto=(lambda: partitioned) if partitioned else outline,
         costs=costs,
-        serialize=functools.partial(_serialize, code, options),
+        serialize=functools.partial(_serialize, code, options, backend),
         donated=boundary.donated,
         replicas=settings.replicas,
         result_memory_kinds=boundary.result_memory_kinds,
@@ -78,15 +89,15 @@ def _laid_out(program: Module | str, boundary: Boundary) -> tuple[Module | str, 
     return module, layouts.lay_out(module, boundary)
 
 
-def _serialize(code: bytes, options: bytes) -> bytes:
+def _serialize(code: bytes, options: bytes, backend: str | None) -> bytes:
     """The program, and its entries of the disk cache. Where their keys no longer fit, loading compiles it again."""
     entries: dict[str, bytes] = {}
     with cache.carrying(entries):
-        compile(code, options)
+        _compile(code, options, backend)
     return b"".join(cache.pack(_SERIALIZED, list(entries), [code, options, *entries.values()]))
 
 
-def deserialize(data: bytes, options: bytes) -> Program:
+def _deserialize(data: bytes, options: bytes, backend: str | None) -> Program:
     if not (found := cache.unpack(_SERIALIZED, data)):
         raise UnsupportedError(
             "this executable is damaged, or was serialised by XLA or by another release of thunkwright",
@@ -94,7 +105,7 @@ def deserialize(data: bytes, options: bytes) -> Program:
         )
     keys, (code, own_options, *entries) = found
     with cache.carrying(dict(zip(keys, map(bytes, entries), strict=True))):
-        return compile(bytes(code), options or bytes(own_options))
+        return _compile(bytes(code), options or bytes(own_options), backend)
 
 
 def _in_python(location: Location, annotated: str) -> Location | None:

@@ -44,7 +44,7 @@ def page_of(
         raise UnsupportedError("the interpreter compiles nothing to explain", remedy="choose another backend")
     options = options | page.watching(given)
     if given.backend != "cpu":
-        unmeasured = f"Only the cpu backend has a profiler, and this program is for {given.backend}."
+        unmeasured = f"This program is for {given.backend}, whose times `thunkwright profile` gives."
     elif not runs_here(find_target(given.cpu, given.threads)):
         unmeasured = f"This machine cannot run code for {given.cpu}."
     elif call is None:

@@ -10,8 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 FILES = [
-    "over_stand_ins.py", "test_cache.py", "test_calls.py", "test_collectives.py", "test_custom.py", "test_graphs.py",
-    "test_profiler.py", "vendor/test_factorisations.py", "vendor/test_on_device.py",
+    "over_stand_ins.py", "test_bench.py", "test_cache.py", "test_calls.py", "test_collectives.py", "test_custom.py",
+    "test_graphs.py", "test_profiler.py", "test_under_jax.py", "vendor/test_factorisations.py",
+    "vendor/test_on_device.py",
 ]  # fmt: skip
 
 

@@ -125,12 +125,15 @@ def test_dlpack_to_the_host_is_only_a_copy(gpu_backend):
         tw.to_device(np.zeros(2, ml_dtypes.int4), gpu_backend).__dlpack__()
 
 
-def test_dlpack_with_jax(add, gpu_backend, no_stand_ins):
+def test_dlpack_with_xla(gpu_backend, no_stand_ins):
     if gpu_backend != "cuda":
-        pytest.skip("JAX cannot see a simulated device")
-    jax = pytest.importorskip("jax")
-    x = jax.device_put(X, jax.devices("cuda")[0])
-    np.testing.assert_array_equal(jax.dlpack.from_dlpack(add(x, x)), 2 * X)
+        pytest.skip("XLA cannot see a simulated device")
+    script = """
+import jax, numpy as np, thunkwright.jax
+x = jax.numpy.arange(4.0)
+y = thunkwright.jax.jit(lambda x: x + x, backend="cuda")(x)
+assert y.device == x.device and y.device.platform == "gpu" and np.array_equal(y, 2 * x)"""
+    subprocess.run(["env", "JAX_PLATFORMS=cuda", sys.executable, "-c", script], check=True)
 
 
 def test_a_steady_loop_of_calls_allocates_nothing(add, gpu_backend, monkeypatch):

@@ -27,7 +27,9 @@ class Failure(Exception):
 class Client:
     def __init__(self):
         pointer_in = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
-        capsule = pjrt.plugin(pjrt.Topology.of_one_process(2), SimpleNamespace(compile=self.make_program), [1, 2, 3])
+        capsule = pjrt.Client(
+            pjrt.Topology.of_one_process(2), SimpleNamespace(compile=self.make_program), [1, 2, 3]
+        ).capsule
         self.table = words_at(pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"pjrt_c_api"))
         self.arena, self.convention = Arena(), ctypes.CFUNCTYPE
         self.handle = self.call("Client_Create", *[0] * 7)[-1]

@@ -85,6 +85,7 @@ class Status(IntEnum):
 
 
 class ValueKind(IntEnum):
+    STRING = 0
     INTEGERS = 2
     FLOAT = 3
 

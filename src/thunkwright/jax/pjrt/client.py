@@ -39,25 +39,24 @@ from thunkwright.runtime.devices.starting import ClusterState
 from thunkwright.runtime.limits import most_packed_bytes
 from thunkwright.support import provenance
 
-_PLATFORM = "cpu"  # libraries take any other name for an accelerator's, or refuse it
-_MEMORY_NAMES = {  # as JAX's CPU backend prints them
-    "device": ("CPU_DEVICE", "CpuDeviceMemory"),
-    "pinned_host": ("PINNED_HOST", "PinnedHostMemory"),
-    "unpinned_host": ("UNPINNED_HOST", "UnpinnedHostMemorySpace"),
-}
 _SPARE_ENTRIES = 128  # for a newer client that does not look at our version
 _VERSION_BYTES = 24
 _USUAL_RANKS = 12
 
 
-def plugin(topology: Topology, compiler: Compiler, stablehlo_version: Sequence[int]) -> object:
-    """A `pjrt_c_api` capsule. Programs are sent to the compiler in the given version of StableHLO."""
-    client = _Client(topology, compiler, stablehlo_version)
-    host.add_reference(client)  # buffers are destroyed after the interpreter's modules are
-    return client.capsule
+class Client:
+    """`capsule` is the plugin. Programs are sent to the compiler in the given version of StableHLO."""
 
+    platform, device_class = "cpu", "CpuDevice"  # libraries take any other name for an accelerator's, or refuse it
+    version = f"thunkwright {provenance.VERSION}"
+    memory_names = {  # as JAX's CPU backend prints them
+        "device": ("CPU_DEVICE", "CpuDeviceMemory"),
+        "pinned_host": ("PINNED_HOST", "PinnedHostMemory"),
+        "unpinned_host": ("UNPINNED_HOST", "UnpinnedHostMemorySpace"),
+    }
+    functions, extensions = table.ENTRIES, api.EXTENSIONS
+    other_exports: Sequence[Procedure] = table.OTHER_EXPORTS
 
-class _Client:
     def __init__(self, topology: Topology, compiler: Compiler, stablehlo_version: Sequence[int]) -> None:
         self._compiler, self._arena, self._serve = compiler, Arena(), self.serve
         arena, self._topology = self._arena, topology
@@ -81,16 +80,18 @@ class _Client:
             ready=arena.record(Event, outcome=arena.data(pack_outcome(Status.OK, "", owners=0))).address,
             room_for_forms=most_packed_bytes(),
             lanes=arena.array(Lane.pack() * LANES),
-            **arena.sized(name=_PLATFORM, version=f"thunkwright {provenance.VERSION}"),
+            **arena.sized(name=self.platform, version=self.version),
         )
         runtime = host.start(lambda: cache.code(runtime_key(), host.build_code))
-        code = cache.code(runtime_key("plugin"), lambda: host.build_code(table.EXPORTS))
-        self._library = runtime.link(code, table.EXPORTS, {PLUGIN_SYMBOL: state.address})
+        exports = list(dict.fromkeys([*self.other_exports, *self.functions.values()]))
+        code = cache.code(runtime_key(f"plugin {self.platform}"), lambda: host.build_code(exports))
+        self._library = runtime.link(code, exports, {PLUGIN_SYMBOL: state.address})
         self._without_gil(queue.install_handlers)()
         os.register_at_fork(
             before=self._without_gil(queue.before_fork), after_in_child=self._without_gil(queue.in_forked_child)
         )
         self.capsule = host.new_capsule(self._table(), arena.data(b"pjrt_c_api\0"))
+        host.add_reference(self)  # buffers are destroyed after the interpreter's modules are
 
     def _address(self, procedure: Procedure) -> int:
         return self._library[procedure.routine.name]
@@ -99,7 +100,8 @@ class _Client:
         return ctypes.CFUNCTYPE(None)(self._address(procedure))
 
     def _device(self, id_: int) -> int:
-        processes, names = self._topology.processes, {"label": f"{_PLATFORM}:{id_}", "text": f"CpuDevice(id={id_})"}
+        processes = self._topology.processes
+        names = {"label": f"{self.platform}:{id_}", "text": f"{self.device_class}(id={id_})"}
         place = {"process": processes[id_], "local_id": id_ - bisect.bisect_left(processes, processes[id_])}
         return self._arena.record(Device, id=id_, **place, **self._arena.sized(**names)).address
 
@@ -107,15 +109,15 @@ class _Client:
         """To one of this process. Gives their handles."""
         arena, memories = self._arena, []
         for kind_id, kind in enumerate(MEMORY_KINDS):
-            id_, (short, long) = device["id"] * len(MEMORY_KINDS) + kind_id, _MEMORY_NAMES[kind]
-            label = f"{long}(id={id_}, process_index={device['process']}, client={_PLATFORM})"
+            id_, (short, long) = device["id"] * len(MEMORY_KINDS) + kind_id, self.memory_names[kind]
+            label = f"{long}(id={id_}, process_index={device['process']}, client={self.platform})"
             names = arena.sized(kind=kind, text=f"{short}_{id_}", label=label)
             memories.append(arena.record(Memory, id=id_, kind_id=kind_id, device=device.address, **names).address)
         device.set(memories=arena.array(memories), memory_count=len(memories), default_memory=memories[0])
         return memories
 
     def _entries(self, names: Sequence[str]) -> list[int]:
-        return [self._address(table.ENTRIES.get(name, table.unimplemented)) if name else 0 for name in names]
+        return [self._address(self.functions.get(name, table.unimplemented)) if name else 0 for name in names]
 
     def _with_size(self, words: Sequence[int]) -> int:
         """A struct that starts with its own size."""
@@ -124,7 +126,7 @@ class _Client:
     def _table(self) -> int:
         profiler = self._with_size([0, *self._entries(api.PROFILER_FUNCTIONS)])
         extensions = self._with_size([api.PROFILER_EXTENSION, 0, profiler, 0])
-        for kind, names in api.EXTENSIONS.items():
+        for kind, names in self.extensions.items():
             extensions = self._with_size([kind, extensions, *self._entries(names)])
         major, minor = api.VERSION
         head = [extensions, _VERSION_BYTES, 0, major | minor << 32]
@@ -146,7 +148,7 @@ class _Client:
         except BaseException as error:
             if _is_interruption(error) and threading.current_thread() is threading.main_thread():
                 raise
-            return pack_outcome(_status(error), _message(error), owners=1)
+            return failure_of(error, owners=1)
         return b""
 
     def execute(self, address: int, scratch: int) -> None:
@@ -226,6 +228,10 @@ def _is_interruption(error: BaseException) -> bool:
     codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
     frames = traceback.walk_tb(error.__traceback__)
     return not isinstance(error, Exception) or any(frame.f_code in codes for frame, _ in frames)
+
+
+def failure_of(error: BaseException, owners: int) -> bytes:
+    return pack_outcome(_status(error), _message(error), owners)
 
 
 def _status(error: BaseException) -> int:

@@ -35,10 +35,10 @@ _fresh_keys = itertools.count()
 
 class LoadedProgram:
     def __init__(self, program: Program, topology: Topology, device_handles: Sequence[int]) -> None:
-        self._program, self._arena = program, Arena()
+        self.program, self._arena = program, Arena()
         signature = program.executable._signature
         result = signature.result or program.executable.module.entry.root.shape
-        self._parameters = [_as_array(shape) for shape in signature.shapes]
+        self.parameters = [_as_array(shape) for shape in signature.shapes]
         self._results = [_as_array(leaf) for _, leaf in result.leaves()]
         self._partitions = len(program.devices) // program.replicas
         result_orders = program.result_orders or [Layout.row_major(x.rank).minor_to_major for x in self._results]
@@ -50,7 +50,7 @@ class LoadedProgram:
         one = self.spread.executable.one if self.spread else program.executable
         core, preparations = (one.core, one.preparations) if isinstance(one, WithPreparations) else (one, ())
         plan = host.start().plan_of(core.__call__)
-        leaves_end = LEAVES_OFFSET + (len(self._parameters) + len(results)) * WORD
+        leaves_end = LEAVES_OFFSET + (len(self.parameters) + len(results)) * WORD
         self._scratch_bytes = aligned(Record(CallPlan, plan)["scratch_bytes"] if plan else leaves_end, _CACHE_LINE_PAIR)
         logical_ids = (divmod(position, self._partitions) for position in self._own)
         self.handle = arena.record(
@@ -62,11 +62,11 @@ class LoadedProgram:
             is_pure=program.is_pure and bool(self._own) and not (self.spread and self.spread.involves_other_processes),
             last_nanoseconds=LONGEST_INLINE_NS,
             scratch_bytes=self._scratch_bytes,
-            parameter_bytes=arena.array(shape.bytes for shape in self._parameters),
+            parameter_bytes=arena.array(shape.bytes for shape in self.parameters),
             parameter_orders=arena.array(
-                map(orders.of_buffer, program.parameter_orders or [()] * len(self._parameters))
+                map(orders.of_buffer, program.parameter_orders or [()] * len(self.parameters))
             ),
-            parameter_count=len(self._parameters),
+            parameter_count=len(self.parameters),
             packings=arena.array(itertools.chain(*map(_packing, preparations if plan else ()))),
             packing_count=len(preparations) if plan else 0,
             donated=arena.array(program.donated),
@@ -106,25 +106,28 @@ class LoadedProgram:
         pool = host.start()
         parts = [words_at(scratch + n * self._scratch_bytes + LEAVES_OFFSET) for n in range(len(self._own))]
         arguments = [[pool.share_block(leaf, blocks[n]) for n, leaf in enumerate(self._leaves)] for blocks in parts]
-        if self._program.take_callbacks and call["context"]:
-            self._program.take_callbacks(_callbacks(words_at(call["context"])[0]))
+        self.take_callbacks(call)
         with cancelling.watched_by(functools.partial(_end_if_cancelled, call)):
-            results = self.spread.run(arguments) if self.spread else self._program.executable.run_replicated(arguments)
+            results = self.spread.run(arguments) if self.spread else self.program.executable.run_replicated(arguments)
         for blocks, result in zip(parts, results, strict=True):
             for n, array in enumerate(result if isinstance(result, tuple) else (result,), len(self._leaves)):
                 blocks[n] = pool.take_block(array)
+
+    def take_callbacks(self, call: Record) -> None:
+        if self.program.take_callbacks and call["context"]:
+            self.program.take_callbacks(_callbacks(words_at(call["context"])[0]))
 
     @functools.cached_property
     def _leaves(self) -> list[int]:
         arena = self._arena
         return [
             arena.record(Leaf, descr=id(shape.dtype.numpy), rank=shape.rank, dims=arena.array(shape.dims)).address
-            for shape in self._parameters
+            for shape in self.parameters
         ]
 
     @functools.cached_property
     def _optimized(self) -> tuple[bytes, dict[str, int]]:
-        program, module = self._program, self._program.module_proto()
+        program, module = self.program, self.program.module_proto()
         signed = program.signature_proto() if program.signature_proto else module
         data = protos.module_with_config(module, signed, program.replicas, self._partitions)
         return data, self._arena.sized(format="hlo_with_config")
@@ -138,22 +141,22 @@ class LoadedProgram:
 
     @functools.cached_property
     def _costs(self) -> tuple[int, int]:
-        values = [self._arena.named_value(name, float(cost)) for name, cost in self._program.costs().items()]
+        values = [self._arena.named_value(name, float(cost)) for name, cost in self.program.costs().items()]
         return len(values), self._arena.array(itertools.chain(*values))
 
     def costs(self, args: Record) -> None:
         args.set(first=self._costs[0], second=self._costs[1])
 
     def serialize(self, args: Record) -> None:
-        data = self._program.serialize()
+        data = self.program.serialize()
         host.add_reference(data)  # until the client calls the deleter
         address = ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
         Record(SerializeArgs, args.address).set(data=address, data_size=len(data), owner=id(data))
 
     def memory_statistics(self, args: Record) -> None:
-        arguments, results = (sum(shape.bytes for shape in shapes) for shapes in (self._parameters, self._results))
-        aliased = sum(self._parameters[number].bytes for number in self._program.donated)
-        temp = self._program.executable.temp_bytes
+        arguments, results = (sum(shape.bytes for shape in shapes) for shapes in (self.parameters, self._results))
+        aliased = sum(self.parameters[number].bytes for number in self.program.donated)
+        temp = self.program.executable.temp_bytes
         peak = arguments + results - aliased + temp
         # The code's size comes first. The five zeros are the same figures for a host that is not the device.
         figures = [0, arguments, results, aliased, temp, 0, 0, 0, 0, 0, peak, peak, peak, 0, peak]

@@ -65,10 +65,12 @@ class Arena:
             fields[name], fields[f"{name}_size"] = self.data(contents), len(contents)
         return fields
 
-    def named_value(self, name: str, value: float | list[int]) -> list[int]:
+    def named_value(self, name: str, value: float | str | list[int]) -> list[int]:
         """The words of one."""
         if isinstance(value, list):
             fields = {"kind": ValueKind.INTEGERS, "value": self.array(value), "count": len(value)}
+        elif isinstance(value, str):
+            fields = {"kind": ValueKind.STRING, "value": self.data(value.encode()), "count": len(value.encode())}
         else:
             fields = {"kind": ValueKind.FLOAT, "value": int(np.float32(value).view(np.uint32)), "count": 1}
         return NamedValue.pack(own_size=NamedValue.size, **self.sized(name=name), **fields)

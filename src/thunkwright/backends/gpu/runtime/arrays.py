@@ -31,8 +31,7 @@ class DeviceArray:
 
     def block_until_ready(self) -> "DeviceArray":
         """Wait until the device has computed it."""
-        with self._gpu.in_use():
-            self._gpu.driver.synchronize(self._gpu.main)
+        self._gpu.wait()
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

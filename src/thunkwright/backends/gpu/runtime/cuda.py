@@ -42,6 +42,11 @@ def open_device(number: int) -> "CudaDriver":
     return CudaDriver(number)
 
 
+def _is_pinned(array: Array) -> bool:
+    kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    return unless(cu.CUresult.CUDA_ERROR_INVALID_VALUE, cu.cuPointerGetAttribute, kind, array.ctypes.data) is not None
+
+
 class _Owned:
     """A handle that joins a queue when it is dropped, since that may happen on any thread and during a capture."""
 
@@ -120,7 +125,8 @@ class CudaDriver:
     def upload(self, address: int, source: Array, stream: int) -> None:
         if source.nbytes:
             call(cu.cuMemcpyHtoDAsync, address, source.ctypes.data, source.nbytes, self._streams[stream])
-            self.synchronize(stream)  # the source may be pinned, and is then read later
+            if _is_pinned(source):  # it is read later, while the driver has taken a copy of any other by now
+                self.synchronize(stream)
 
     def download(self, destination: Array, address: int, stream: int) -> None:
         if destination.nbytes:

@@ -71,6 +71,11 @@ class Gpu:
             self._streams[name] = self.driver.new_stream()
         return self._streams[name]
 
+    def wait(self) -> None:
+        """Until it has done all the calls so far. It needs no `in_use`."""
+        with self.in_use():
+            self.driver.synchronize(self.main)
+
     def drain(self) -> None:
         """Wait for all streams, since after a failure some may not have joined the main one."""
         for stream in self._streams.values():

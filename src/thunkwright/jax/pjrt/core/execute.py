@@ -132,10 +132,9 @@ def _is_short(loaded: Loaded) -> Value:
     return loaded.last_nanoseconds < limit
 
 
-@Procedure
-def execute_loaded(fn: Function, address: Value) -> Value:
-    args = ExecuteArgs(address)
-    loaded = Loaded(args.executable)
+def accept_call(args: ExecuteArgs) -> Call:
+    """One that uses its arguments and has its results' buffers. Or else it leaves the procedure with an error."""
+    fn, address, loaded = args.address.fn, args.address, Loaded(args.executable)
     has_other_count = args.device_count.ne(0) & args.argument_count.ne(loaded.parameter_count)
     miscounted = args.device_count.ne(loaded.device_count) | has_other_count
     leave_if(miscounted, outcome(fn, Status.INVALID_ARGUMENT, "the executable takes another number of arguments"))
@@ -147,6 +146,13 @@ def execute_loaded(fn: Function, address: Value) -> Value:
         call(fn, "free", this.address)
         fn.leave(refusal)
     make_results(fn, address, this.address)
+    return this
+
+
+@Procedure
+def execute_loaded(fn: Function, address: Value) -> Value:
+    args = ExecuteArgs(address)
+    loaded, this = Loaded(args.executable), accept_call(args)
 
     # Any wait comes before the donations, so that Ctrl-C during it loses nothing.
     with fn.when(loaded.is_pure.eq(0) | (_is_short(loaded) & has_arguments_ready(fn, this.address).ne(0))):

@@ -295,6 +295,4 @@ _BODIES: dict[str, _Body | Procedure] = {
 }
 
 ENTRIES = {name: body if isinstance(body, Procedure) else Procedure(body, name) for name, body in _BODIES.items()}
-EXPORTS = list(
-    dict.fromkeys([unimplemented, queue.install_handlers, queue.before_fork, queue.in_forked_child, *ENTRIES.values()])
-)
+OTHER_EXPORTS = unimplemented, queue.install_handlers, queue.before_fork, queue.in_forked_child

@@ -68,7 +68,7 @@ def copy_dense(fn: Function, to: Value, order: Value, source: Value, source_orde
     call(fn, "free", strides)
 
 
-def _buffer_for(args: FromHostArgs | ViewArgs) -> DeviceBuffer:
+def buffer_for(args: FromHostArgs | ViewArgs) -> DeviceBuffer:
     """It has no data yet. Leaves the procedure with an error if we have no such arrays."""
     fn, element = args.address.fn, buffers.element_bytes(args.type)
     unknown = outcome(fn, Status.UNIMPLEMENTED, "thunkwright has no arrays of this element type")
@@ -98,7 +98,7 @@ def _give_block(buffer: DeviceBuffer) -> None:
 def from_host(fn: Function, address: Value) -> None:
     """Always a copy, since the caller may change its array as soon as this returns."""
     args = FromHostArgs(address)
-    buffer = _buffer_for(args)
+    buffer = buffer_for(args)
     _give_block(buffer)
     with fn.when(args.stride_count.eq(0)):
         copy_dense(fn, buffer.data, buffer.order, args.data, 0, buffer.address)
@@ -112,7 +112,7 @@ def from_host(fn: Function, address: Value) -> None:
 def borrow(fn: Function, address: Value) -> None:
     """A buffer over memory that DLPack lends. Memory that is not aligned is copied."""
     args = ViewArgs(address)
-    buffer = _buffer_for(args)
+    buffer = buffer_for(args)
     args.buffer = buffer.address
     with fn.when((args.data & (LEAST_ALIGNMENT - 1)).eq(0)):
         buffer.data, buffer.is_borrowed, buffer.give_back, buffer.lender = args.data, 1, args.give_back, args.lender
