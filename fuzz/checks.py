@@ -1,6 +1,7 @@
 """Runs one case every way that there is, against the interpreter."""
 
 import contextlib
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 
 import thunkwright as tw
 from fuzz.cases import Case, Tolerance, difference
+from fuzz.overlaps import check_overlaps
 from fuzz.plans import arbitrary_gpu_plans, arbitrary_plans
 from thunkwright import interpreter
 from thunkwright.errors import UnsupportedError
@@ -17,6 +19,7 @@ from thunkwright.passes import PassRecord, Pipeline, expand, standard
 from thunkwright.tools.reduce.blame import after_each_change
 from thunkwright.tools.worker import Failure
 
+THREADS = (1, 2, 3, 4, 7, 16, 33, 64)
 _EXACT_XLA = {  # its optimisations that change values are off
     "xla_allow_excess_precision": False,
     "xla_backend_optimization_level": 0,
@@ -85,11 +88,15 @@ def _check_native(case: Case, module: Module, settings: Settings, compare: Calla
     on_cpu = settings.backend == "cpu"
     options = {"cpu": settings.cpu, "guard_pages": settings.guard_pages, "donate": case.donate}
     deterministic = on_cpu or len(case.text) % 2 == 0
-    if not on_cpu:
+    if on_cpu:
+        options["threads"] = random.Random(len(case.text)).choice(THREADS)
+    else:
         options |= {"deterministic": deterministic, "gpu_libraries": "none" if settings.arbitrary_plans else "auto"}
     plans = arbitrary_plans if on_cpu else arbitrary_gpu_plans
     with plans(len(case.text)) if settings.arbitrary_plans else contextlib.nullcontext():
         executable = tw.compile(module, backend=settings.backend, **options)
+    if on_cpu:
+        check_overlaps(executable.module, executable.thunks, case.arguments)
     runs = []
     for _ in range(1 if case.stateful else 2):
         arguments = [x.copy() for x in case.arguments]

@@ -5,7 +5,8 @@ import random
 from collections.abc import Iterator
 from unittest import mock
 
-from thunkwright.backends.cpu.algorithms import concatenate
+from thunkwright.backends.cpu.algorithms import concatenate, scatter
+from thunkwright.backends.cpu.cores import estimates, narrowing, serial_ops
 from thunkwright.backends.cpu.loops import schedule
 from thunkwright.backends.cpu.matmul import dots, operands, phases, tiles, weights
 from thunkwright.backends.gpu import fusion
@@ -13,11 +14,12 @@ from thunkwright.backends.gpu.kernels import products, rows, scatters, sorts, te
 from thunkwright.backends.gpu.rewrites import scatters as ordering
 from thunkwright.backends.gpu.rewrites import sorts as sorting
 from thunkwright.backends.gpu.rewrites import splits
-from thunkwright.fusion import groups, stages
+from thunkwright.fusion import costs, groups, stages
 from thunkwright.fusion.layouts import lanes, places, search
 from thunkwright.fusion.loops import lower, scatter_runs, stage, sums
 from thunkwright.fusion.prepare import scatters as scatter_lists
 from thunkwright.fusion.tiling import Tiling, Workload
+from thunkwright.thunks import waves
 
 _Change = tuple[object, str, object]
 _SHORT_LISTS: list[_Change] = [  # of a concatenation's pieces, a stack's rows and a scatter's updates
@@ -35,9 +37,25 @@ _SHORT_RUNS: list[_Change] = [
 ]
 
 
+def _any_sharing(draw: random.Random) -> list[_Change]:
+    """Kernels run side by side, loops in parts, scatters by destination and prefixes in pieces, wherever they may."""
+    return [
+        (waves, "_TINY", draw.choice([-1, -1, 300])),
+        (waves, "_is_faster_together", lambda works, threads: len(works) > 1),
+        (estimates.Estimates, "with_barriers", lambda self: 1e30 * len(self._runs) + 1e20),
+        (estimates.Estimates, "in_parts", lambda self, axis, rows: draw.random()),
+        (narrowing, "_SHORTEST_SHARED_ROW", draw.choice([0, 0, 1 << 60])),
+        (scatter, "_is_worthwhile", lambda *_: draw.random() < 0.7),
+        (scatter, "_BLOCK_BYTES", 8),
+        (scatter, "_RUN", draw.choice([5, 64])),
+        *((serial_ops, name, 0) for name in ("_PIECE", "_FEWEST_PIECES", "_WORTH_TWO_PASSES")),
+        (costs, "WORTH_JOINING_IN_PARALLEL", draw.choice([0, 1 << 60])),
+    ]
+
+
 def _any_layouts(draw: random.Random) -> list[_Change]:
     return [
-        (places, "_SMALL", 0),
+        (places, "_SMALL", 1),
         (search, "_SHORTEST_AXIS", 2),
         (lanes.StageCost, "least_cycles", lambda self, var: 0),
         (lanes.StageCost, "cycles", lambda self: draw.random()),
@@ -61,6 +79,7 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
         (lower, "_WORTH_SHARING", 0),
         *draw.choice([[], _any_layouts(draw)]),
         (weights, "_FEWEST_BYTES", 0),
+        *_any_sharing(draw),
         *draw.choice([[], _SHORT_RUNS]),
         (schedule, "_WORTH_UNROLLING", draw.choice([0, 0, 1 << 60])),
         (schedule, "_LONG_RUN", draw.choice([0, 1 << 60])),

@@ -1,6 +1,7 @@
 """Replays timed tasks on a machine of many cores, dealt out as the thread pool deals them."""
 
 import heapq
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from benchmarks.cores.tasks import Trace
 from thunkwright.analysis.cost import instr_cost
 from thunkwright.ir import Instr, ops
+from thunkwright.runtime.core.driver import Command, Opcode
+from thunkwright.thunks import waves
 from thunkwright.thunks.tree import Launch, Thunk
 
 BARRIER_SECONDS = 1e-6  # to start and join two threads
@@ -68,7 +71,7 @@ class _Caches:
 
 def _arrays_touched(thunk: Thunk) -> Iterator[tuple[tuple[int, int], int]]:
     """Where each is, and how many of its bytes. A fusion may take only a part of an operand, or update one in place."""
-    sizes = {(x.allocation.index, x.offset): x.size for x in (*thunk.writes, *thunk.reads)}
+    sizes = {(x.allocation.index, x.offset): x.size for inner in thunk.walk() for x in (*inner.writes, *inner.reads)}
     if isinstance(thunk, Launch) and thunk.instr and isinstance(thunk.instr.op, ops.Fusion):
         for x, parameter in zip(thunk.inputs, thunk.instr.op.calls.parameters, strict=True):
             sizes[x.allocation.index, x.offset] = min(x.size, sum(map(_bytes_taken, parameter.users)))
@@ -82,8 +85,16 @@ def _bytes_taken(user: Instr) -> float:
 
 def launches(trace: Trace) -> Iterator[tuple[list[Thunk], list[float]]]:
     """What runs between two barriers: the thunks, and the seconds of each task."""
-    for step in trace.steps:
-        yield [trace.image.thunks[step.command]], step.tasks
+    image, steps = trace.image, iter(trace.steps)
+    for step in steps:
+        before = image.commands[step.command - 1]  # for the first, it is the END
+        if before[Command.words["opcode"]] != Opcode.SIDE_BY_SIDE:
+            yield [image.thunks[step.command]], step.tasks
+            continue
+        members = [step, *itertools.islice(steps, before[Command.words["jump"]] - 2)]  # which were timed in turn
+        order = waves.deal([len(member.tasks) for member in members], image.threads)
+        tasks = [members[entry[0]].tasks[entry[1]] if entry else 0.0 for entry in order]
+        yield [image.thunks[member.command] for member in members], tasks
 
 
 def projected_seconds(trace: Trace, machines: Sequence[Machine]) -> list[float]:

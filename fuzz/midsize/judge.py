@@ -11,14 +11,14 @@ import numpy as np
 
 import thunkwright as tw
 from fuzz.campaign import Report
-from fuzz.checks import Settings
+from fuzz.checks import THREADS, Settings
 from fuzz.midsize import programs
+from fuzz.overlaps import check_overlaps
 from thunkwright.tools.worker import Failure, Worker
 
 SIZE = 1 << 21  # elements of the largest array, about
 _BOUNDS = {"float32": 1e-5, "float64": 4e-14, "bfloat16": 2.0**-8}  # in f64, the oracle has an error too
 _LOST_TO_CANCELLING = 8
-_THREADS = (1, 2, 3, 4, 7, 16, 33, 64)
 
 
 class Trial(NamedTuple):
@@ -45,7 +45,7 @@ def draw_trial(seed: int, size: int = SIZE) -> Trial:
     # Terms that are nearly equal all round the same way, which is the worst case. They still show a misplaced element.
     spread = 1 if program.cancels else draw.choice([0, 0.01, 1])
     arguments = [np.asarray(0.1 + spread * numbers.random(dims)).astype(dtype) for dims in program.arguments]
-    return Trial(family.__name__, program, arguments, draw.choice(_THREADS))
+    return Trial(family.__name__, program, arguments, draw.choice(THREADS))
 
 
 def misjudged(program: programs.Program, results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str:
@@ -70,6 +70,8 @@ def check(seed: int, settings: Settings, size: int, announce: Callable[[str], No
     options = {"cpu": settings.cpu, "guard_pages": settings.guard_pages, "threads": trial.threads}
     try:
         executable = tw.compile(trial.text(trial.arguments[0].dtype), settings.backend, **options)
+        if settings.backend == "cpu":
+            check_overlaps(executable.module, executable.thunks, trial.arguments)
         problem = misjudged(trial.program, jax.tree.leaves(executable(*trial.arguments)), expected)
     except Exception as error:
         return Failure.of(trial.family, error)

@@ -37,7 +37,7 @@ class Options:
 
     gpu: str = "auto"  # the architecture to compile for, such as sm_80; auto is the device's, or else sm_90
     gpu_libraries: str = "auto"  # auto, none, or the names of those that may be used, with commas between
-    deterministic: bool = False  # on a GPU, use only kernels that give the same bits each run
+    deterministic: bool = False  # the same bits on any number of cores, and on a GPU in each run
     tf32: bool = False  # let a GPU's libraries round f32 products to TF32, where the op's precision allows
 
     onednn_path: str = ""  # a shared object, in place of the installed wheel's

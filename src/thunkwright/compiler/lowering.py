@@ -40,8 +40,10 @@ def to_thunks(backend: Backend, module: Module) -> Program:
 
 
 def _emit(backend: Backend, module: Module) -> Program:
-    assignment = assign_buffers(module, backend.options.donate)
-    return emit_program(module, assignment, backend.emitter(module), separate=backend.options.guard_pages)
+    options = backend.options
+    assignment = assign_buffers(module, options.donate)
+    threads = 1 if thunk_passes.needs_plain_thunks(options) else backend.target.threads
+    return emit_program(module, assignment, backend.emitter(module), options.guard_pages, threads)
 
 
 def _kernels(program: Program) -> list[Kernel]:

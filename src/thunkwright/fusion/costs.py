@@ -11,6 +11,7 @@ SERIAL_LAUNCH = 40
 PARALLEL_LAUNCH = 4000  # handing out tasks to two threads, and waiting for them
 _LAUNCH_PER_DOUBLING = 1500  # of the threads
 STAGE_START = 30
+MANY_THREADS = 3  # with fewer, barriers and serial stretches cost less than the ways round them
 
 # Per byte moved.
 FIRST_LEVEL = 0.01

@@ -3,11 +3,12 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from thunkwright.analysis.control_flow import control_flow_computations
+from thunkwright.analysis.parts import computations_within_parts
 from thunkwright.errors import PassError
 from thunkwright.fusion import reasons
 from thunkwright.fusion.dag import Node
@@ -41,8 +42,12 @@ class Fuse:
         calls = Counter(called for each in computations for instr in each.callers for called in instr.op.called)
         loops = [instr for each in computations for instr in each.callers if isinstance(instr.op, ops.While)]
         own_loops = {loop.op.called[1]: loop for loop in loops if all(calls[each] == 1 for each in loop.op.called)}
+        within_parts, changed = computations_within_parts(module), False
+        on_one_thread = replace(self, target=replace(self.target, threads=1))
         # A loop's body comes before its caller, which has to deliver the state in the layout that the body chose.
-        return any([self._fuse(each, own_loops.get(each), remarks) for each in reversed(computations)])  # noqa: C419
+        for each in reversed(computations):
+            changed |= (on_one_thread if each in within_parts else self)._fuse(each, own_loops.get(each), remarks)
+        return changed
 
     def _fuse(self, computation: Computation, loop: Instr | None, remarks: list[object] | None) -> bool:
         _normalise(computation)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from thunkwright.analysis.parts import is_shared_access
 from thunkwright.fusion import costs, reasons
 from thunkwright.fusion.loops import definitions, idioms
 from thunkwright.fusion.loops.index import Index, Quotient, Remainder, Var
@@ -84,9 +85,9 @@ def is_fusible(instr: Instr) -> bool:
         return instr.shape.size == 1
     if isinstance(op, ops.Copy):
         return instr.shape.is_array
-    if isinstance(op, ops.Concatenate):
+    if isinstance(op, ops.Concatenate | ops.Scatter):
         return not is_unfused(instr)
-    return isinstance(op, ops.Elementwise | ops.Scatter) or type(op) in definitions.RULES
+    return isinstance(op, ops.Elementwise) or type(op) in definitions.RULES
 
 
 class _Recorder:
@@ -141,7 +142,8 @@ class StageFinder:
         if isinstance(op, ops.Scatter):
             return "scatter"
         if isinstance(op, ops.DynamicUpdateSlice):
-            return "update" if instr.shape.size > max(8, 2 * instr.operands[1].shape.size) else None
+            is_small_part = instr.shape.size > max(8, 2 * instr.operands[1].shape.size)
+            return "update" if is_small_part or is_shared_access(instr) else None
         if self._is_matmul(instr):
             return "matmul"
         if idioms.cumulative_dimension(instr) is not None:

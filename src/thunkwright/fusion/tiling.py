@@ -117,12 +117,17 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             straggling = longest / 4  # cores are never equally fast
             queueing = beyond_cache * costs.SHARED_LEVEL * (1 / costs.memory_speedup(busy) - 1 / busy)
             spreading = costs.launch(busy) + work.handed_over * costs.BETWEEN_CORES
-            joining_all = joining * tasks
-            if partial * tasks > costs.WORTH_JOINING_IN_PARALLEL:  # `joining` is what two threads take for each
-                joining_all = joining_all * 2 / costs.memory_speedup(busy) + costs.launch(busy) - costs.launch(2)
-            cycles = total * (share + straggling) + queueing + joining_all + spreading
+            cycles = total * (share + straggling) + queueing + _joining(joining, partial, tasks, busy) + spreading
             best = min(best, Tiling(cycles, tiles, tasks))
     return best
+
+
+def _joining(each: float, partial_bytes: int, tasks: int, threads: int) -> float:
+    """Clearing, filling and joining the tasks' partial results. `each` is what one of them costs two threads."""
+    shared = min(1, 2 / costs.memory_speedup(threads))
+    if partial_bytes * tasks > costs.WORTH_JOINING_IN_PARALLEL:
+        return each * tasks * shared + costs.launch(threads) - costs.launch(2)
+    return each * tasks * ((1 + 2 * shared) / 3)  # one thread does the last of the three
 
 
 def _rate(working_set: float, cache_bytes: int) -> float:

@@ -7,13 +7,26 @@ from thunkwright.errors import LimitError, UnsupportedError
 from thunkwright.ir import dtypes
 from thunkwright.runtime.arguments import Array
 from thunkwright.runtime.core import threads
-from thunkwright.runtime.core.driver import Command, Opcode
-from thunkwright.thunks.tree import CommandBuffer, Conditional, Copy, HostCall, Launch, Sequential, Slice, Thunk, While
+from thunkwright.runtime.core.driver import NO_MEMBER, Command, Opcode
+from thunkwright.thunks import waves
+from thunkwright.thunks.tree import (
+    CommandBuffer,
+    Conditional,
+    Copy,
+    HostCall,
+    Launch,
+    Parts,
+    Sequential,
+    SideBySide,
+    Slice,
+    Thunk,
+    While,
+    copy_tasks,
+)
 
 NO_ALLOCATION = -1  # in a slot that holds a plain number
 COPY_KERNEL = -1  # in place of a kernel's number
 
-_COPY_PART = 512 << 10  # the least that is worth another thread
 _COUNTER_PADDING = 7  # slots on each side, so that counting does not disturb the cache lines that workers read
 
 
@@ -22,7 +35,7 @@ class Table:
 
     def __init__(self, root: Thunk, thread_count: int) -> None:
         self.kernels: dict[Kernel, int] = {}
-        self.thunks: dict[int, Thunk] = {}  # the launch, copy or host call of each command that has one
+        self.thunks: dict[int, Thunk] = {}  # the launch, copy, parts or host call of each command that has one
         self._thread_count = thread_count
         self._commands: list[list[int]] = []
         self._slots: list[tuple[int, int]] = []
@@ -60,6 +73,10 @@ class Table:
                     self._encode(inner)
             case CommandBuffer():
                 self._encode(thunk.commands)
+            case SideBySide():
+                self._side_by_side(thunk)
+            case Parts():
+                self._parts(thunk)
             case While():
                 self._while(thunk)
             case Conditional():
@@ -77,18 +94,48 @@ class Table:
             opcode = Opcode.CALL if tasks == 1 else Opcode.LAUNCH
             self.thunks[self._command(opcode, kernel=kernel, slot=slot, count=tasks)] = thunk
 
-    def _copy(self, thunk: Copy) -> None:
+    def _copy(self, thunk: Copy, as_kernel: bool = False) -> None:
         source, destination, size = thunk.source, thunk.destination, thunk.source.size
         if not size or (source.allocation is destination.allocation and source.offset == destination.offset):
             return
         self.thunks[len(self._commands)] = thunk
-        parts = min(size // _COPY_PART, 4 * self._thread_count)
-        if parts < 2 or self._thread_count == 1:
+        parts = copy_tasks(size, self._thread_count)
+        if parts == 1 and not as_kernel:
             self._command(Opcode.COPY, slot=self._slots_for(source, destination), count=size)
         else:
             part = -(-size // (64 * parts)) * 64
             slot = self._slots_for(source, destination, size, part)
             self._command(Opcode.LAUNCH, kernel=COPY_KERNEL, slot=slot, count=-(-size // part))
+
+    def _side_by_side(self, thunk: SideBySide) -> None:
+        first = self._command(Opcode.SIDE_BY_SIDE)
+        for member in thunk.members.thunks:
+            if isinstance(member, Copy):
+                self._copy(member, as_kernel=True)
+            else:
+                self._encode(member)
+        counts = [command[Command.words["count"]] for command in self._commands[first + 1 :]]
+        tasks = waves.deal(counts, self._thread_count) if counts else []
+        slot = self._slots_for(*(word for task in tasks for word in task or (NO_MEMBER, 0)))
+        self._commands[first] = Command.pack(opcode=Opcode.SIDE_BY_SIDE, slot=slot, count=len(tasks))
+        self._aim(first)
+
+    def _parts(self, thunk: Parts) -> None:
+        """The parts share the body's commands. Each has a copy of its slots, moved to its own scratch."""
+        length_slot = self._slots_for(0, thunk.number)
+        command = self._command(Opcode.PARTS, slot=length_slot, count=thunk.count)
+        self.thunks[command] = thunk
+        self._encode(thunk.body)
+        self._command(Opcode.END)
+        self._aim(command)
+        self._slots[length_slot] = NO_ALLOCATION, len(self._slots) - length_slot
+        slots, scratch = self._slots[length_slot:], thunk.scratch
+        steps = [
+            scratch.size * (at == scratch.allocation.index and 0 <= x - scratch.offset < scratch.size)
+            for at, x in slots
+        ]
+        for part in range(1, thunk.count):
+            self._slots += [(at, x + part * step) for (at, x), step in zip(slots, steps, strict=True)]
 
     def _while(self, thunk: While) -> None:
         if thunk.trip_count is None:

@@ -24,6 +24,11 @@ class Context:
 ThunkPass = Callable[[Program, Context], bool]
 
 
+def needs_plain_thunks(options: Options) -> bool:
+    """Passes of the user's, and those that watch buffers, are promised thunks that run one at a time."""
+    return bool(options.thunk_passes) or options.watches_thunks
+
+
 class Pipeline:
     """Runs each pass once, in order, unless `disable_passes` names it. It is a pass itself."""
 

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from thunkwright.codegen.kernel import Kernel
 from thunkwright.ir import Instr, Shape
 
+_BYTES_WORTH_COPYING_TOGETHER = 1 << 20  # on all threads
+_LEAST_BYTES_IN_A_TASK = 32 << 10
+
 
 @dataclass(eq=False)
 class Allocation:
@@ -126,6 +129,44 @@ class Copy(Thunk):
     @property
     def writes(self) -> Sequence[Slice]:
         return (self.destination,)
+
+
+def copy_tasks(size: int, threads: int) -> int:
+    """Into how many tasks a CPU cuts a copy of that many bytes."""
+    least = max(_BYTES_WORTH_COPYING_TOGETHER // threads, _LEAST_BYTES_IN_A_TASK)
+    return max(1, min(size // least, 4 * threads)) if threads > 1 else 1
+
+
+@dataclass(eq=False)
+class SideBySide(Thunk):
+    """Launches and copies, none of which touches what another writes. Their tasks make one launch on a CPU."""
+
+    members: Sequential
+
+    @property
+    def children(self) -> Sequence[Sequential]:
+        return (self.members,)
+
+
+@dataclass(eq=False)
+class Parts(Thunk):
+    """Runs the body once for each of `count` parts, in any order and each on one thread.
+
+    `scratch` is the memory of part 0 alone, and that of the others follows it. The body's slices within it move along
+    with the part. One of them is `number`, an s32 that starts as the part's number.
+    """
+
+    body: Sequential
+    count: int
+    scratch: Slice
+    number: Slice
+
+    @property
+    def children(self) -> Sequence[Sequential]:
+        return (self.body,)
+
+    def details(self) -> str:
+        return f"x{self.count}, each with its own {self.scratch}"
 
 
 @dataclass(eq=False)

@@ -4,18 +4,21 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
+from thunkwright.analysis.cost import instr_cost
+from thunkwright.analysis.parts import runs_in_parts
 from thunkwright.backends.cpu import algorithms, custom_calls, serial
 from thunkwright.backends.cpu.algorithms.rng import implement_rng_state
 from thunkwright.backends.cpu.loops.grids import GridEmitter
 from thunkwright.backends.shared import fingerprint, no_code_for, rng_state, with_workspace
 from thunkwright.codegen.kernel import Implementation, Kernel
+from thunkwright.fusion import costs
 from thunkwright.fusion.loops.lower import Lowering
 from thunkwright.fusion.loops.nodes import Grid
-from thunkwright.fusion.loops.plan import has_plan
+from thunkwright.fusion.loops.plan import has_plan, plan_of
 from thunkwright.ir import Instr, Module, ops
 from thunkwright.ir.groups import DeviceGrid
 from thunkwright.options import Options
-from thunkwright.scheduling.buffers.steps import Compute, Loop
+from thunkwright.scheduling.buffers.steps import Compute, Loop, walk
 from thunkwright.target import Target
 from thunkwright.thunks.emitter import Call
 
@@ -45,7 +48,17 @@ class CpuEmitter:
         found = custom_calls.implement(instr, self._target, self._grid) if is_custom else self._find(instr)
         if not isinstance(found, Implementation):
             return [Call(found, run.inputs, run.outputs)]
-        return with_workspace(found, run, self._rng_state)
+        calls = with_workspace(found, run, self._rng_state)
+        if has_plan(instr) or isinstance(instr.op, algorithms.HANDLES):  # they touch nothing but their buffers
+            return [call._replace(cycles=self._cycles(instr, n, found.kernels[n])) for n, call in enumerate(calls)]
+        return calls
+
+    def _cycles(self, instr: Instr, number: int, kernel: Kernel) -> float:
+        """Of an instruction's kernel of that number."""
+        if has_plan(instr) and number == 0:
+            return plan_of(instr).cycles
+        threads = min(kernel.tasks, self._target.threads)
+        return costs.launch(threads) + instr.shape.bytes / threads  # a rough guess will do
 
     @functools.cached_property
     def _devices(self) -> "DeviceEmitter":
@@ -56,7 +69,11 @@ class CpuEmitter:
         return DeviceEmitter(self._module)
 
     def loop_as_call(self, loop: Loop) -> Call | None:
-        return None if self._options.watches_thunks else serial.loop_as_call(loop, self.calls)
+        if self._options.watches_thunks or any(runs_in_parts(step.instr) for step in walk([loop])):
+            return None
+        call = serial.loop_as_call(loop, self.calls)
+        is_weighed = self._target.threads >= costs.MANY_THREADS
+        return call._replace(cycles=instr_cost(loop.instr).flops) if call and is_weighed else call
 
     def _find(self, instr: Instr) -> Implementation:
         key = fingerprint(instr), instr.parent is self._entry

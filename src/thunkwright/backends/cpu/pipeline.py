@@ -2,6 +2,8 @@
 
 from thunkwright.backends.cpu import custom_calls
 from thunkwright.backends.cpu.algorithms import prepare_algorithms, prepare_concatenations
+from thunkwright.backends.cpu.cores.rows import GiveCoresRows
+from thunkwright.backends.cpu.cores.serial_ops import ShareSerialOps
 from thunkwright.backends.cpu.matmul.banded import multiply_bands
 from thunkwright.backends.cpu.matmul.one_hot import index_by_labels
 from thunkwright.backends.cpu.matmul.operands import is_matmul
@@ -38,6 +40,8 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         split_dilated_inputs,
         prepare_concatenations,
         *overlap.fenced(library_rewriter),  # before dots take the forms that our kernels want
+        GiveCoresRows(target),  # before that too, since it changes their sizes
+        ShareSerialOps(target),  # which leaves the loops alone that one thread runs
         *to_kernels(target, options, overlap),
         *overlap.hide_latency,  # it reorders the schedule
     ]

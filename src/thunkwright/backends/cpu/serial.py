@@ -40,7 +40,7 @@ def loop_as_call(loop: Loop, calls: Callable[[Compute], Sequence[Call]]) -> Call
     if not _is_small(loop, steps, kernels):
         return None
     launches = {id(step): calls(step) for step in kernels}
-    touched = [*map(accesses, steps), *(call[1:] for call in itertools.chain(*launches.values()))]
+    touched = [*map(accesses, steps), *((call.inputs, call.outputs) for call in itertools.chain(*launches.values()))]
     written = _by_home(outputs for _, outputs in touched)
     read = {home: view for home, view in _by_home(inputs for inputs, _ in touched).items() if home not in written}
     return _as_kernel(loop, launches, read, written)
@@ -90,7 +90,7 @@ class _Inliner:
     def steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, Compute):
-                for kernel, inputs, outputs in self._launches[id(step)]:
+                for kernel, inputs, outputs, _ in self._launches[id(step)]:
                     assert isinstance(kernel, Kernel)
                     kernel.body(_InlineFrame(self._frame, [self._at(view) for view in (*inputs, *outputs)]))
             elif isinstance(step, Move):

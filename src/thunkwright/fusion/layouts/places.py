@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from thunkwright.analysis.loops import known_trip_count, state_index
+from thunkwright.analysis.parts import is_shared_access
 from thunkwright.fusion.stages import Stage, StageFinder, is_fusible
 from thunkwright.ir import Builder, Computation, Instr, Layout, Shape, ops
 
@@ -71,6 +72,8 @@ class Places:
     def _may_lie_any_way(self, x: Instr) -> bool:
         shape, root = x.shape, self._computation.root
         if not shape.is_array or shape.layout or shape.size <= _SMALL or max(shape.dims) == shape.size or x is root:
+            return False
+        if any(is_shared_access(user) and user.operands[0] is x for user in x.users):
             return False
         return all(
             (is_fusible(user) and user not in self._found.aliases) or (user is root and self._loop) for user in x.users

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from thunkwright.fusion import costs
 from thunkwright.fusion.halos import Halo
 from thunkwright.fusion.loops import definitions, idioms, storage, sums
 from thunkwright.fusion.loops.definitions import converted
@@ -43,6 +44,22 @@ def _widened(span: Span, halo: Halo, origins: dict[tuple[Affine, int], Var]) -> 
         elif start.low < 0 or start.high > last:
             start = origins.setdefault((start, last), Var(f"origin{len(origins)}", last + 1)).index
     return start, size
+
+
+def _tiles_and_rest(name: str, extent: int, tile: int) -> list[tuple[Var, Span]]:
+    count, rest = divmod(extent, tile)
+    block = Var(name, count)
+    return [(block, (block.index * tile, tile))] + [(Var("last", 1), (ZERO + count * tile, rest))] * bool(rest)
+
+
+def _even_or_long_cut(dims: Sequence[int], tasks: int) -> tuple[int, int]:
+    """A dimension and a tile along it, for up to that many blocks. An even cut spares the code for a short last one."""
+    for d, size in enumerate(dims):
+        count = max(n for n in range(1, tasks + 1) if size % n == 0)
+        if 2 * count > tasks:
+            return d, size // count
+    longest = dims.index(max(dims))
+    return longest, -(-dims[longest] // tasks)
 
 
 class Lowering:
@@ -117,9 +134,7 @@ class Lowering:
         """Per axis: its whole tiles, then what they leave."""
         for axis, tile in enumerate(self.plan.tiles):
             first = next(stage for stage in self.plan.stages if not (stage.halos and stage.halos[axis]))
-            count, rest = divmod(self._extents(first)[first.axes[axis]], tile)
-            block = Var(f"b{axis}", count)
-            yield [(block, (block.index * tile, tile))] + [(Var("last", 1), (ZERO + count * tile, rest))] * bool(rest)
+            yield _tiles_and_rest(f"b{axis}", self._extents(first)[first.axes[axis]], tile)
 
     def _region(self, pieces: Sequence[tuple[Var, Span]]) -> Region:
         arrays = {instr: array for instr, array in self.arguments.items() if isinstance(instr.op, ops.Parameter)}
@@ -157,14 +172,20 @@ class Lowering:
         return Nest(tuple(loops), tuple(each.store(index, Const(neutral)) for each in cleared))
 
     def _join_partials(self, stage: StagePlan) -> Grid:
+        array = self.partials[stage]
+        whole = [(ZERO, size) for size in array.dims]
+        if array.buffer.bytes <= costs.WORTH_JOINING_IN_PARALLEL or not array.dims:
+            return Grid(Var("task", 1), (Region((), (self._join(stage, whole),)),))
+        cut, tile = _even_or_long_cut(array.dims, self.plan.tasks)
+        regions = [
+            Region((block,) * (block.extent > 1), (self._join(stage, [*whole[:cut], span, *whole[cut + 1 :]]),))
+            for block, span in _tiles_and_rest("b0", array.dims[cut], tile)
+        ]
+        return Grid(Var("task", sum(region.blocks for region in regions)), tuple(regions))
+
+    def _join(self, stage: StagePlan, spans: Sequence[Span]) -> Nest:
         root, array = self.instrs[stage.roots[0]], self.partials[stage]
-        dims, dtype = root.shape.dims, array.buffer.dtype
-        cut = next((d for d, size in enumerate(dims) if size > 1), 0)
-        shared = array.buffer.size * dtype.size > 1 << 17
-        tasks = max(n for n in range(1, self.plan.tasks + 1) if dims[cut] % n == 0) if shared else 1
-        block, spans = Var("b0", tasks), [(ZERO, size) for size in dims]
-        if tasks > 1:
-            spans[cut] = block.index * (dims[cut] // tasks), dims[cut] // tasks
+        dtype = array.buffer.dtype
         loops, index = loops_over(spans, "i")
         reader = ArrayReader({instr: array for instr, array in self.arguments.items() if instr is not root})
         if is_product(root):
@@ -177,5 +198,4 @@ class Lowering:
         total = Fold(
             [self.task], monoid_of(root), [converted(initial, dtype)], [part], sums.MOST_RUNS - sums.MOST_RUNS_IN_A_TASK
         )
-        nest = Nest(tuple(loops), (self.arguments[root].store(index, converted(Pick(total, 0), root.shape.dtype)),))
-        return Grid(Var("task", tasks), (Region((block,) * (tasks > 1), (nest,)),))
+        return Nest(tuple(loops), (self.arguments[root].store(index, converted(Pick(total, 0), root.shape.dtype)),))

@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.values import Value, intrinsic, select
-from thunkwright.ir.dtypes import PRED, S64, U8, U32
+from thunkwright.ir.dtypes import PRED, S32, S64, U8, U32
 from thunkwright.runtime.core import pool, processor, system, threads
 from thunkwright.runtime.core.language import (
     WORD,
@@ -28,6 +28,8 @@ HOOKS_SYMBOL = "thunkwright_hooks"
 # The message of a failure that has a status starts with two bytes: this mark, and the mark plus the code.
 STATUS_MARK, STATUS_BYTES = 1, 2
 
+NO_MEMBER = -1  # for a task of a SIDE_BY_SIDE that does nothing
+
 _STATUS_CODE_MASK = 0x7F
 _POLL_NS = 100_000_000  # taking the GIL can cost 5 ms beside a busy Python thread
 
@@ -44,6 +46,10 @@ class Opcode(IntEnum):
     COUNT_DOWN = 8  # jump if turns are left
     HOST_CALL = 9  # leave, with `count` in `resume_at`. Python makes the call, and starts the driver again there
     HAND_OVER = 10  # `kernel(run, slot, count)` does the whole run. The profiler takes over in this way
+    # The launches up to the jump, as one of `count` tasks. For each task, two slots give the member and its own task.
+    SIDE_BY_SIDE = 11
+    # `count` walks of the commands that follow. The slot says how many slots each has, and the next is for its number.
+    PARTS = 12
 
 
 class Command(Struct):
@@ -72,6 +78,7 @@ class DriverState(Struct, alignment=64):
     resume_at = Field()  # after a HOST_CALL, the number of the next command
     number = AtomicField()  # zero until a foreign function asks which run this is
     team = Field()  # of the thread pool. Null until the first launch
+    whole = Field()  # if this is the state of one of some PARTS, that of the call
 
 
 class Hooks(Struct):
@@ -111,6 +118,9 @@ def has_failed(run: Value) -> Value:
 def poll(fn: Function, address: Value) -> Value:
     """Now and then, ask Python whether to go on. Not zero once the call has to end."""
     run, now = DriverState(address), system.nanoseconds(fn, coarse=True)
+    with fn.when(run.whole.ne(0)):
+        run.stopped = poll(fn, run.whole)
+        fn.leave(run.stopped)
     due = run.next_poll
     with fn.when((now >= due) & run.stopped.eq(0), rare=True), fn.when(call(fn, "pthread_self").eq(run.caller)):
         run.next_poll = now + _POLL_NS
@@ -132,11 +142,34 @@ def copy_part(fn: Function, arguments: Value, task: Value) -> None:
     call(fn, "memcpy", destination + start, source + start, intrinsic("smin", part, size - start))
 
 
+@Procedure
+def run_member(fn: Function, group: Value, task: Value, local_end: Value, run: Value) -> None:
+    """The kernel of a SIDE_BY_SIDE."""
+    slots = DriverState(run).slots
+    number, own_task = (memory(slots)[Command(group).slot + 2 * task + word] for word in range(2))
+    leave_if(number.eq(NO_MEMBER))
+    member = Command.item(group, number + 1)
+    call(fn, member.kernel, slots + member.slot * WORD, own_task, local_end - member.local_bytes, run)
+
+
+@Procedure
+def run_part(fn: Function, address: Value, number: Value, local_end: Value, run: Value) -> None:
+    """The kernel of a PARTS."""
+    command, whole, part = Command(address), DriverState(run), DriverState.on_stack(fn)
+    leave_if(whole.stopped.ne(0))
+    memory(part.address, U8).clear(DriverState.size)
+    part.slots = whole.slots + number * memory(whole.slots)[command.slot] * WORD
+    part.local_end, part.threads, part.whole = local_end, 1, run
+    memory(memory(part.slots)[command.slot + 1], S32)[0] = number.to(S32)
+    walk(fn, part.address, address + Command.size)
+
+
 # Emits the work of a command, with whatever it puts round it. For a launch, it is also given the job.
 Watch = Callable[[Command, pool.Job | None, Callable[[], object]], object]
 
 
-def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
+def emit_walk(fn: Function, address: Value, first: Value, watch: Watch, side_by_side: bool = False) -> None:
+    """Unless `side_by_side`, the members of such a command run in turn, so that each can be watched."""
     run, position = DriverState(address), fn.variable(first)
     slots, local_end, team = run.slots, run.local_end, run.address_of("team")
     job = pool.Job.on_stack(fn)
@@ -155,6 +188,13 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
             with fn.when(condition):
                 position.set(Command.item(command.address, command.jump).address)
 
+        def launch(kernel: Value, arguments: Value, local: Value, poll_while_waiting: Value | int) -> None:
+            job.kernel, job.arguments, job.run = kernel, arguments, address
+            job.local, job.local_stride, job.float_mode = local, run.local_stride, run.float_mode
+            words = job.address, command.count, run.threads, team, poll_while_waiting
+            watch(command, job, lambda: threads.launch(fn, *words))
+            leave_if(poll(fn, address).ne(0))
+
         with case(Opcode.CALL):
             watch(command, None, lambda: call(fn, command.kernel, slot, 0, local_end - command.local_bytes, address))
             leave_if(run.stopped.ne(0))
@@ -166,11 +206,7 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
             jump_if(turns > 0)
             leave_if(poll(fn, address).ne(0))
         with case(Opcode.LAUNCH):
-            job.kernel, job.arguments, job.run = command.kernel, slot, address
-            job.local, job.local_stride = local_end - command.local_bytes, run.local_stride
-            job.float_mode = run.float_mode
-            watch(command, job, lambda: threads.launch(fn, job.address, command.count, run.threads, team, 0))
-            leave_if(poll(fn, address).ne(0))
+            launch(command.kernel, slot, local_end - command.local_bytes, 0)
         with case(Opcode.JUMP_UNLESS):
             jump_if(~memory(memory(slot)[0], PRED)[0])
         with case(Opcode.JUMP):
@@ -182,6 +218,13 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
             position.set(Command.item(position.get(), select(chosen < command.count, chosen, command.count)).address)
         with case(Opcode.SET_COUNTER):
             memory(slot)[0] = command.count
+        with case(Opcode.SIDE_BY_SIDE):
+            if side_by_side:
+                launch(run_member.address(fn), command.address, local_end, poll.address(fn))
+                jump_if(fn.constant(PRED, True))
+        with case(Opcode.PARTS):
+            launch(run_part.address(fn), command.address, local_end, poll.address(fn))
+            jump_if(fn.constant(PRED, True))
         with fn.when(opcode.eq(Opcode.HOST_CALL)):
             run.resume_at = command.count
         with fn.when(opcode.eq(Opcode.HAND_OVER), rare=True):
@@ -191,14 +234,14 @@ def emit_walk(fn: Function, address: Value, first: Value, watch: Watch) -> None:
 
 @Procedure
 def walk(fn: Function, address: Value, first: Value) -> None:
-    emit_walk(fn, address, first, lambda command, job, work: work())
+    emit_walk(fn, address, first, lambda command, job, work: work(), side_by_side=True)
 
 
 @Procedure
 def drive(fn: Function, address: Value, first: Value) -> Value:
     """Called without the GIL, once `python_thread` is set. Runs from `first` to an END. Not zero if it was stopped."""
     run = DriverState(address)
-    run.next_poll, run.team = 0, 0
+    run.next_poll, run.team, run.whole = 0, 0, 0
     run.caller = select(run.python_thread.ne(0), call(fn, "pthread_self"), 0)
     run.callers_float_mode = processor.swap_float_mode(run.float_mode)
     walk(fn, address, first)

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from thunkwright.custom_calls import foreign_call
-from thunkwright.fusion.loops.plan import has_plan, plan_of
+from thunkwright.fusion.loops.plan import has_plan, is_unfused, plan_of
 from thunkwright.ir import Computation, Instr, Shape, ops
 
 Value = tuple[Instr, int]  # the instruction that defines it, and which leaf of its shape
@@ -84,6 +84,8 @@ class Values:
         """(result leaf, operand leaf) where the result starts as the operand and is changed in place."""
         if has_plan(instr):
             return list(plan_of(instr).updates)
+        if isinstance(instr.op, ops.Scatter) and is_unfused(instr):
+            return [(0, 0)]
         if isinstance(instr.op, ops.While):
             return [(number, number) for number, value in enumerate(self.of[instr]) if value[0] is instr]
         if isinstance(instr.op, ops.CustomCall) and (call := foreign_call(instr)):

@@ -115,6 +115,14 @@ def count_lanes(mask: Value) -> Value:
     return intrinsic("ctpop", mask_bits(mask)).to(S64)
 
 
+def compress(words: Value, mask: Value) -> Value:
+    """A full vector of s32 or s64 whose first lanes are those that `mask` chooses, in order."""
+    if words.lanes < 16:
+        return split(words, mask)
+    name = f"llvm.experimental.vector.compress.{type_suffix(words.dtype, words.lanes)}"
+    return words.fn.call(name, words.dtype, words, mask, words, lanes=words.lanes, pure=True)
+
+
 def split(words: Value, mask: Value) -> Value:
     """A full vector of s32 or s64 rearranged: the lanes that `mask` chooses come first, in order."""
     fn, dtype, lanes = words.fn, words.dtype, words.lanes
