@@ -118,6 +118,16 @@ def test_any_division_of_rows_is_right(seed):
     assert all_of(Parts, executable)
 
 
+def test_parts_do_not_each_keep_a_large_array_that_has_no_rows():
+    def also_stacks_weights(xs, w):
+        return lax.scan(lambda h, x: ((h @ w) // 7 + x, w.T), xs[0], xs)
+
+    xs, w = integers(40, 48, 64), integers(64, 64)
+    executable = checked(also_stacks_weights, xs, w)
+    assert all_of(Parts, executable)
+    assert executable.temp_bytes < len(xs) * w.nbytes
+
+
 def test_two_threads_keep_their_loops_whole():
     assert not all_of(Parts, checked(recurrence, integers(40, 48, 64), integers(64, 64), threads=2))
 

@@ -12,10 +12,12 @@ from thunkwright.codegen.function import Function, Routine
 from thunkwright.codegen.kernel import MAX_TASKS, Frame
 from thunkwright.codegen.memory import Pointer
 from thunkwright.codegen.values import ADDRESS, Operand, Value, intrinsic, type_suffix
+from thunkwright.fusion import costs
 from thunkwright.ir.dtypes import PRED, S32, S64, U8, U64, DType
 from thunkwright.target import Target
 
 _TASK_NANOSECONDS = 10_000  # less work than this is not worth waking a thread for
+_SHORT_TASK_NANOSECONDS = 2000  # but once a launch is paid for, one more thread costs little
 _TASKS_PER_THREAD = 8
 
 
@@ -25,9 +27,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def task_count(target: Target, items: int, nanoseconds: float) -> int:
     """How many tasks to make of `items` independent items, which together take about that long."""
-    if target.threads == 1:
+    if target.threads == 1 or nanoseconds < _TASK_NANOSECONDS:
         return 1
-    return max(1, min(items, int(nanoseconds / _TASK_NANOSECONDS), _TASKS_PER_THREAD * target.threads, MAX_TASKS))
+    shortest = _TASK_NANOSECONDS if target.threads < costs.MANY_THREADS else _SHORT_TASK_NANOSECONDS
+    return max(1, min(items, int(nanoseconds / shortest), _TASKS_PER_THREAD * target.threads, MAX_TASKS))
 
 
 def pieces_per_row(target: Target, rows: int, row_nanoseconds: float) -> int:

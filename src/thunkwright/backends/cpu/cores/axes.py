@@ -10,6 +10,8 @@ from thunkwright.passes.loop_state import Loop
 
 Leaf = tuple[Instr, int]  # an array: the instruction, and which element if it gives a tuple
 _Dimension = tuple[Instr, int, int]
+_MOST_REPEATED_BYTES = 4096  # of an element of the state that every part would compute and keep
+_DEEPEST = 5  # levels of calls, since each loop of a nest is examined with all that it holds
 _PLUMBING = (ops.Parameter, ops.Tuple, ops.GetTupleElement, ops.While)
 
 
@@ -21,7 +23,13 @@ class Axis:
     dimensions: dict[Leaf, int] = field(default_factory=dict)
     mixing: set[Instr] = field(default_factory=set)  # those that read across rows, and the inner loops that hold them
     made_whole: set[Instr] = field(default_factory=set)  # those that cannot make some rows without the others
+    too_large_to_repeat: set[int] = field(default_factory=set)  # elements of the state that change, and have no rows
     is_usable: bool = True
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the loop can be divided along it as it stands."""
+        return not self.mixing and not self.too_large_to_repeat
 
 
 def instructions_within(loop: Loop) -> list[Instr]:
@@ -34,8 +42,13 @@ def instructions_within(loop: Loop) -> list[Instr]:
 
 
 def may_be_divided(loop: Loop) -> bool:
-    """Whether it is all pure ops on arrays of fixed size, in plain loops, with no say in its scheduling."""
+    """Whether it is all pure ops on arrays, in a few levels of plain loops, with no annotation for the scheduler."""
     if loop.instr.has_side_effect or "frontend_attributes" in loop.instr.attributes:
+        return False
+    level = list(loop.instr.op.called)
+    for _ in range(_DEEPEST):
+        level = list(dict.fromkeys(callee for each in level for x in each.callers for callee in x.op.called))
+    if level:
         return False
     for instr in (x for computation in called_from(loop.instr.op.called) for x in computation.instructions):
         arrays = instr.shape.elements if instr.shape.is_tuple else [instr.shape]
@@ -77,6 +90,9 @@ def axes_of(loop: Loop) -> list[Axis]:
             if (axis := axes.get(sets.find(dimension))) and not _makes_rows_apart(instr, dimension[2], linked):
                 axis.made_whole.add(instr)
                 axis.is_usable &= instr.shape.is_array
+    large = [n for n, x in enumerate(loop.initial) if x.shape.bytes > _MOST_REPEATED_BYTES and not loop.is_invariant(n)]
+    for axis in axes.values():
+        axis.too_large_to_repeat = {n for n in large if (state, n) not in axis.dimensions}
     return [axis for axis in axes.values() if axis.is_usable]
 
 

@@ -13,6 +13,7 @@ from thunkwright.passes.loop_state import Loop
 from thunkwright.target import Target
 
 _UNKNOWN_TURNS = 10
+_MOST_WORK = 4  # times that of one thread, in all parts. Other callers may have a use for the cores
 _FLOPS_PER_LANE = 4  # in a cycle: two multiply-adds
 _FREE = (*costs.VIEWS, ops.Parameter, ops.Tuple, ops.GetTupleElement)
 _PRODUCTS = (ops.Dot, ops.Convolution)
@@ -30,10 +31,11 @@ class Estimates:
         self._loop, self._target = loop, target
         self._runs = [(x, runs) for x, runs in _runs(loop.instr, 1) if not isinstance(x.op, _FREE)]
         self._kernels = turns(loop.instr) + sum(runs for x, runs in self._runs if isinstance(x.op, _END_A_KERNEL))
+        self._alone = self._on_one_thread(_WHOLE, 1, costs.SECOND_LEVEL)
 
     def with_barriers(self) -> float:
-        threads, alone = self._target.threads, self._on_one_thread(_WHOLE, 1, costs.SECOND_LEVEL)
-        return min(alone, alone / threads + self._kernels * costs.launch(threads))
+        threads = self._target.threads
+        return min(self._alone, self._alone / threads + self._kernels * costs.launch(threads))
 
     def in_parts(self, axis: Axis, rows: int) -> float:
         """With that many rows in each. Every part reads all the weights in every turn, so they had better stay near."""
@@ -43,6 +45,8 @@ class Estimates:
         are_near = sum(_share(x, axis, rows) * x.shape.bytes for x in factors) <= self._target.cache_bytes
         far = costs.SHARED_LEVEL * busy / costs.memory_speedup(busy)
         part = self._on_one_thread(axis, rows, costs.SECOND_LEVEL if are_near else far)
+        if count * part > _MOST_WORK * self._alone:
+            return math.inf
         copying = 2 * sum(x.shape.bytes for n, x in enumerate(self._loop.initial) if not self._loop.is_invariant(n))
         return math.ceil(count / threads) * part + copying * far / busy + 2 * costs.launch(busy)
 

@@ -22,7 +22,7 @@ class _Depends(IntEnum):
 
     ON_NO_ROWS = 0
     ON_ITS_ROW = 1
-    ACROSS_ROWS = 2
+    ACROSS_ROWS = 2  # or else it is better computed once than by every part
 
 
 class Halves(NamedTuple):
@@ -82,6 +82,8 @@ def _dependences(loop: Loop, axis: Axis) -> tuple[list[_Depends], dict[Instr, _D
     root = loop.body.root
     has_rows = [(root, n) in axis.dimensions and not loop.is_invariant(n) for n in range(len(loop.initial))]
     elements = [_Depends.ON_ITS_ROW if x else _Depends.ON_NO_ROWS for x in has_rows]
+    for large in axis.too_large_to_repeat:
+        elements[large] = _Depends.ACROSS_ROWS
     instrs = [x for x in loop.body.instructions if x is not root and x not in loop.body.parameters]
     while True:
         values: dict[Instr, _Depends] = {}

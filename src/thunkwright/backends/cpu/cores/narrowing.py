@@ -80,6 +80,7 @@ class _Narrowing:
 
     def __init__(self, axis: Axis, rows: int, outermost: Loop) -> None:
         self._axis, self._rows = axis, rows
+        self._invariants = {x for n, x in enumerate(outermost.following) if outermost.is_invariant(n)}
         reads = [x for x in outermost.body.parameters[0].users if (x, 0) in axis.dimensions]
         copied = {state_index(x) for x in reads if not self._is_used_in_place(outermost, x)}
         # The elements that stay whole, since each turn only slices them or stores into them.
@@ -128,6 +129,8 @@ class _Narrowing:
             return b.pack(operands)
         if isinstance(op, ops.GetTupleElement):
             return b.element(operands[0], op.index)
+        if d is None and isinstance(op, ops.DynamicSlice) and instr.operands[0] in self._invariants:
+            return mark_as_shared_access(b.computation.add(op, operands, instr.shape, like=instr))
         if d is None or instr in self._axis.made_whole:
             whole = Array(b, b.computation.add(op, operands, instr.shape, like=instr))
             return (

@@ -54,12 +54,12 @@ class GiveCoresRows:
             return False
         axes = axes_of(loop)
         plan = self._plan(loop, axes)
-        return self._carry_out(loop, plan) or any(self._divide_halves(loop, axis, plan.cycles) for axis in axes)
+        return any(self._divide_halves(loop, axis, plan.cycles) for axis in axes) or self._carry_out(loop, plan)
 
     def _plan(self, loop: Loop, axes: list[Axis]) -> _Plan:
         estimates, threads = Estimates(loop, self.target), self.target.threads
         best = _Plan(estimates.with_barriers())
-        for axis in (axis for axis in axes if not axis.mixing):
+        for axis in (axis for axis in axes if axis.is_free):
             for count in _part_counts(axis.rows, threads):
                 cycles = estimates.in_parts(axis, axis.rows // count) * _WORTH_IT
                 best = min(best, _Plan(cycles, axis, axis.rows // count), key=lambda plan: plan.cycles)
@@ -71,13 +71,13 @@ class GiveCoresRows:
         _replace(loop.instr, in_parts(Builder(loop.instr.parent, loop.instr), loop, plan.axis, plan.rows))
         return True
 
-    def _divide_halves(self, loop: Loop, axis: Axis, cycles_as_it_is: float) -> bool:
+    def _divide_halves(self, loop: Loop, axis: Axis, cycles_in_one: float) -> bool:
         computation, moving = loop.instr.parent, costs.SHARED_LEVEL / costs.memory_speedup(self.target.threads)
-        halves = split_off_mixing(Builder(computation, loop.instr), loop, axis) if axis.mixing else None
+        halves = split_off_mixing(Builder(computation, loop.instr), loop, axis) if not axis.is_free else None
         if halves is None:
             return False
         first, second = (self._plan(half, axes_of(half)) for half in (halves.first, halves.second))
-        if first.axis is None or first.cycles + second.cycles + halves.stacked_bytes * moving >= cycles_as_it_is:
+        if first.axis is None or first.cycles + second.cycles + halves.stacked_bytes * moving >= cycles_in_one:
             remove_dead(computation)
             return False
         _replace(loop.instr, halves.results)
