@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from unittest import mock
 
+from thunkwright.backends.cpu import effort
 from thunkwright.backends.cpu.algorithms import concatenate, scatter
 from thunkwright.backends.cpu.cores import estimates, narrowing, serial_ops
 from thunkwright.backends.cpu.loops import schedule
@@ -19,6 +20,7 @@ from thunkwright.fusion.layouts import lanes, places, search
 from thunkwright.fusion.loops import lower, scatter_runs, stage, sums
 from thunkwright.fusion.prepare import scatters as scatter_lists
 from thunkwright.fusion.tiling import Tiling, Workload
+from thunkwright.passes import overwritten
 from thunkwright.thunks import waves
 
 _Change = tuple[object, str, object]
@@ -79,6 +81,8 @@ def arbitrary_plans(seed: int) -> Iterator[None]:
         (lower, "_WORTH_SHARING", 0),
         *draw.choice([[], _any_layouts(draw)]),
         (weights, "_FEWEST_BYTES", 0),
+        (overwritten, "_FEWEST_BYTES", 0),
+        (effort, "_ALWAYS_COLD", draw.choice([0, 0, 0, 1 << 60])),
         *_any_sharing(draw),
         *draw.choice([[], _SHORT_RUNS]),
         (schedule, "_WORTH_UNROLLING", draw.choice([0, 0, 1 << 60])),

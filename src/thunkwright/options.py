@@ -31,6 +31,7 @@ class Options:
     cpu: str = "host"  # or an LLVM name, such as x86-64-v3 or neoverse-n1
     libraries: str = "auto"  # auto, none, or the names of those to force, with commas between
     fast_math: bool = False  # allow rewrites that change rounding or the sign of zero; a GPU's ReLU may lose NaN
+    matmul_precision: Literal["float32", "bfloat16"] = "float32"  # of f32 dots and convolutions that ask for none
     flush_subnormals: bool = False
     random_constants: bool = False  # run an elided `constant({...})` with seeded random values
     guard_pages: bool = False  # give each buffer pages of its own, so that a stray access faults

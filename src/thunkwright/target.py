@@ -49,6 +49,10 @@ class Target:
         return "fma" in self.features or "neon" in self.features or self.is_gpu
 
     @property
+    def has_bf16_dots(self) -> bool:
+        return not self.features.isdisjoint({"avx512bf16", "bf16"})
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_masks else 32 if "avx2" in self.features else 16
 

@@ -69,6 +69,7 @@ class Function:
         self.parameters = [Value(self, dtype, 1, f"%p{number}") for number, dtype in enumerate(parameters)]
         self.globals: dict[str, str] = {}  # symbol to its declaration or definition
         self.routines: dict[str, Routine] = {}
+        self.is_cold = False
         self.depth = 0
         self._slots: list[str] = []
         self._lines: list[list[str]] = [[]]

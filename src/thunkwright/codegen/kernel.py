@@ -6,7 +6,7 @@ the driver's state, which only `Frame.interrupted` and collectives look at.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from thunkwright.codegen.function import Function
 from thunkwright.codegen.memory import Pointer
@@ -51,9 +51,11 @@ class Kernel:
     name: str  # a hint for the symbol: letters, digits and underscores of ours, never the user's text
     body: Callable[[Frame], None]
     tasks: int = 1
+    is_cold: bool = field(default=False, kw_only=True)  # it takes so little time that compiling quickly matters more
 
     def define(self, symbol: str, target: Target) -> Frame:
         frame = Frame(symbol, target)
+        frame.fn.is_cold = self.is_cold
         self.body(frame)
         return frame
 

@@ -11,7 +11,7 @@ import numpy as np
 from thunkwright import compiler, text
 from thunkwright.compiler.profiling import names_lines
 from thunkwright.errors import ArgumentError, UnsupportedError
-from thunkwright.jax import arrays, boundaries, internals
+from thunkwright.jax import arrays, boundaries, internals, precision
 from thunkwright.jax.activity import is_active, is_on_gpus
 from thunkwright.options import Options
 from thunkwright.runtime.executable import Executable
@@ -154,7 +154,7 @@ class _Program:
         self._donated = [number - len(constants) for number in donated]
         self._writers = [arrays.writer(aval, may_be_donated=bool(self._donated)) for aval in results]
         self._unflatten = lowered.out_tree.unflatten
-        options = options | {"donate": donated}
+        options = precision.asked_for(Options.resolve(**options)) | options | {"donate": donated}
         executable = compiler.compile(module, **options)
         self._executable = executable if executable.devices == 1 else _on_every_device(executable)
         self.run: Callable[[Sequence[Any]], Any] = self._run_on_host

@@ -8,7 +8,7 @@ from thunkwright.compiler import cache
 from thunkwright.compiler.profiling import is_profiled, names_lines
 from thunkwright.errors import Error, Location, UnsupportedError
 from thunkwright.ir import Module
-from thunkwright.jax import callbacks, layouts
+from thunkwright.jax import callbacks, layouts, precision
 from thunkwright.jax.boundaries import Boundary
 from thunkwright.jax.outlines import Outline
 from thunkwright.jax.pjrt import Program
@@ -37,6 +37,7 @@ def _compile(code: bytes, options: bytes, backend: str | None, with_metadata: bo
     chosen: dict[str, Any] = {"donate": boundary.donated, "passes": (*defaults.passes, *users_passes)}
     chosen["backend"] = backend or defaults.backend
 
+    chosen |= precision.asked_for(defaults)
     is_pure = not callbacks.calls_users_code(source)
     if is_pure and defaults.weights is None and len(settings.devices) == 1:
         chosen["weights"] = "guess"

@@ -1,5 +1,7 @@
 """Moving work that is the same in every iteration in front of its loop."""
 
+import math
+
 from thunkwright.analysis.loops import state_index, trip_count
 from thunkwright.ir import Builder, Instr, ops
 from thunkwright.passes.cleanup import may_merge
@@ -10,6 +12,7 @@ from thunkwright.text.sources import inherit_line
 
 _NEGLIGIBLE_BYTES = 64
 _SMALL_TABLE_BYTES = 1 << 20
+_COSTLY_BYTES, _COSTLY_DEPTH = 8 << 20, 4
 _NO_WORK = (
     ops.Constant, ops.ElidedConstant, ops.Iota, ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse,
     ops.DynamicSlice, ops.Bitcast, ops.Tuple,
@@ -48,7 +51,7 @@ def hoist(b: Builder, instr: Instr) -> Instr | None:
 
 
 def _worth_hoisting(loop: Loop) -> set[Instr]:
-    """Invariant instructions that do work, and whose results are no larger than the arrays that they come from."""
+    """Invariant instructions that do work, and whose results are small or no larger than what they come from."""
     always_runs = bool(trip_count(loop.instr))
     stored: dict[Instr, int] = {}  # for each invariant value, the bytes in memory that it is made from
     worth = set[Instr]()
@@ -65,12 +68,25 @@ def _worth_hoisting(loop: Loop) -> set[Instr]:
             if isinstance(op, ops.GetTupleElement):
                 pays = instr.operands[0] in worth
             else:
-                most = _SMALL_TABLE_BYTES if _is_table(instr) else _NEGLIGIBLE_BYTES
+                most = (
+                    _COSTLY_BYTES
+                    if _is_costly(instr)
+                    else _SMALL_TABLE_BYTES
+                    if _is_table(instr)
+                    else _NEGLIGIBLE_BYTES
+                )
                 pays = isinstance(op, ops.Copy) or (not isinstance(op, _NO_WORK) and size <= max(source, most))
             stored[instr] = size if pays else min(size, source)
             if pays:
                 worth.add(instr)
     return worth
+
+
+def _is_costly(instr: Instr) -> bool:
+    """Whether computing an element takes longer than fetching it from a shared cache."""
+    if isinstance(instr.op, ops.Dot):
+        return math.prod(instr.operands[0].shape.dims[d] for d in instr.op.lhs_contracting_dims) >= _COSTLY_DEPTH
+    return isinstance(instr.op, ops.Elementary | ops.Power)
 
 
 def _is_table(instr: Instr) -> bool:

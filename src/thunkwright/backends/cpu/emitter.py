@@ -8,6 +8,7 @@ from thunkwright.analysis.cost import instr_cost
 from thunkwright.analysis.parts import runs_in_parts
 from thunkwright.backends.cpu import algorithms, custom_calls, serial
 from thunkwright.backends.cpu.algorithms.rng import implement_rng_state
+from thunkwright.backends.cpu.effort import Effort
 from thunkwright.backends.cpu.loops.grids import GridEmitter
 from thunkwright.backends.shared import fingerprint, no_code_for, rng_state, with_workspace
 from thunkwright.codegen.kernel import Implementation, Kernel
@@ -18,6 +19,7 @@ from thunkwright.fusion.loops.plan import has_plan, plan_of
 from thunkwright.ir import Instr, Module, ops
 from thunkwright.ir.groups import DeviceGrid
 from thunkwright.options import Options
+from thunkwright.passes.overwritten import UNDEFINED
 from thunkwright.scheduling.buffers.steps import Compute, Loop, walk
 from thunkwright.target import Target
 from thunkwright.thunks.emitter import Call
@@ -25,16 +27,18 @@ from thunkwright.thunks.emitter import Call
 if TYPE_CHECKING:
     from thunkwright.backends.cpu.collectives import DeviceEmitter
 
-_LAUNCHES_IN_A_LOOP = 10_000  # a guess, which only decides how much code a kernel is worth
+_OFTEN = 10_000  # launches, past which more earn a kernel no more code
 
 
 def _kernel(name: str, grid: Grid, launches: int) -> Kernel:
-    return Kernel(name, lambda frame: GridEmitter(grid, frame, launches).emit(), grid.task.extent)
+    """With no `launches`, it does not matter how fast it runs."""
+    return Kernel(name, lambda frame: GridEmitter(grid, frame, launches).emit(), grid.task.extent, is_cold=not launches)
 
 
 class CpuEmitter:
     def __init__(self, module: Module, target: Target, options: Options) -> None:
-        self._module, self._entry, self._target, self._options = module, module.entry, target, options
+        self._module, self._target, self._options = module, target, options
+        self._effort = Effort(module)
         self._implementations: dict[Hashable, Implementation] = {}
         self._grid = DeviceGrid.of(module.attributes)
         self._device_count = self._grid.devices
@@ -44,6 +48,8 @@ class CpuEmitter:
         instr = run.instr
         if isinstance(instr.op, ops.DeviceOp):
             return self._devices.calls(run)
+        if instr.op == UNDEFINED:
+            return [Call(None, run.inputs, run.outputs)]
         is_custom = isinstance(instr.op, ops.CustomCall)
         found = custom_calls.implement(instr, self._target, self._grid) if is_custom else self._find(instr)
         if not isinstance(found, Implementation):
@@ -76,16 +82,16 @@ class CpuEmitter:
         return call._replace(cycles=instr_cost(loop.instr).flops) if call and is_weighed else call
 
     def _find(self, instr: Instr) -> Implementation:
-        key = fingerprint(instr), instr.parent is self._entry
+        launches = 0 if instr in self._effort.cold else min(_OFTEN, self._effort.runs.get(instr.parent, 1))
+        key = fingerprint(instr), launches
         if (found := self._implementations.get(key)) is None:
-            found = self._implementations[key] = self._implement(instr)
+            found = self._implementations[key] = self._implement(instr, launches)
         return found
 
-    def _implement(self, instr: Instr) -> Implementation:
+    def _implement(self, instr: Instr, launches: int) -> Implementation:
         if has_plan(instr):
             lowering = Lowering(instr)
             name = "_".join(dict.fromkeys(stage.kind for stage in lowering.plan.stages))
-            launches = 1 if instr.parent is self._entry else _LAUNCHES_IN_A_LOOP
             return Implementation([_kernel(name, grid, launches) for grid in lowering.grids], lowering.workspace_bytes)
         if isinstance(instr.op, ops.Fusion):
             from thunkwright import libraries  # only a program that uses one pays for the import

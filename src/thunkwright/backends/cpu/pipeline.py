@@ -10,6 +10,7 @@ from thunkwright.backends.cpu.matmul.operands import is_matmul
 from thunkwright.backends.cpu.matmul.phases import split_dilated_inputs
 from thunkwright.backends.cpu.matmul.prepare import PrepareMatmuls
 from thunkwright.backends.cpu.matmul.weights import PackOnce
+from thunkwright.backends.cpu.matmul.winograd import winograd
 from thunkwright.backends.shared import tidy_tuples
 from thunkwright.fusion import Fuse
 from thunkwright.fusion.prepare.prefixes import rewrite_prefixes
@@ -17,6 +18,7 @@ from thunkwright.fusion.prepare.reductions import rewrite_reductions
 from thunkwright.fusion.prepare.scatters import widen_scatters
 from thunkwright.options import Options
 from thunkwright.passes import PassLike, cse, dce, expand, hoist_invariants, standard
+from thunkwright.passes.overwritten import skip_first_values
 from thunkwright.scheduling import Overlap
 from thunkwright.scheduling.buffers.alternate import alternate_loop_buffers
 from thunkwright.scheduling.buffers.schedule import schedule
@@ -38,6 +40,7 @@ def passes(target: Target, options: Options, overlap: Overlap, library_rewriter:
         widen_scatters,  # after the rewrite of select-and-scatter, and before that of the sorts that it may add
         prepare_algorithms,
         split_dilated_inputs,
+        *[winograd] * options.fast_math,
         prepare_concatenations,
         *overlap.fenced(library_rewriter),  # before dots take the forms that our kernels want
         GiveCoresRows(target),  # before that too, since it changes their sizes
@@ -56,6 +59,7 @@ def to_kernels(target: Target, options: Options, overlap: Overlap) -> list[PassL
         tidy_tuples,  # not all of simplify, which would undo the forms that matmuls were given
         PackOnce(options),
         dce,
+        *[skip_first_values] * (not options.watches_thunks),  # they would look at the rows that are yet to be written
         *overlap.fenced(Fuse(target, is_matmul, assigns_layouts=True)),
         alternate_loop_buffers,  # after fusion, which decides what can be updated in place
         schedule,

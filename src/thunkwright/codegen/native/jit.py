@@ -1,5 +1,6 @@
 """Compiling functions and the routines that they call, on every core, while Python is still generating more."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -43,10 +44,10 @@ class KernelSet:
         self.local_bytes: list[int] = []
 
     def define(self) -> Iterator[Function]:
-        by_body: dict[str, str] = {}
+        by_body: dict[tuple[str, bool], str] = {}
         for kernel in self._kernels:
             frame = kernel.define(f"{kernel.name}.{len(by_body)}", self._target)
-            body = frame.fn.text().partition("\n")[2]
+            body = frame.fn.text().partition("\n")[2], kernel.is_cold
             if body not in by_body:
                 by_body[body] = frame.fn.name
                 yield frame.fn
@@ -72,19 +73,18 @@ def _batches(
     functions: Iterable[tuple[Function, bool]], shares_routines: bool
 ) -> Iterator[tuple[list[Function], bool]]:
     """With whether each is a shared routine."""
-    batch: list[Function] = []
-    size = 0
+    batches: dict[bool, list[Function]] = {False: [], True: []}  # by whether they are cold
+    sizes = Counter[bool]()
     for function, is_routine in functions:
         if is_routine and shares_routines:
             yield [function], True
             continue
-        batch.append(function)
-        size += len(function.text())
-        if size >= _BATCH_BYTES:
-            yield batch, False
-            batch, size = [], 0
-    if batch:
-        yield batch, False
+        batches[kind := function.is_cold].append(function)
+        sizes[kind] += len(function.text())
+        if sizes[kind] >= _BATCH_BYTES:
+            yield batches[kind], False
+            batches[kind], sizes[kind] = [], 0
+    yield from ((batch, False) for batch in batches.values() if batch)
 
 
 def _describe(batch: Sequence[Function]) -> _Unit:
@@ -125,7 +125,7 @@ def build(
 
         for batch, shared in _batches(with_routines(functions, known), shares_routines):
             unit, text = _describe(batch), module_text(batch)
-            translation = Translation(text, target, verify=verify)
+            translation = Translation(text, target, verify=verify, quickly=batch[0].is_cold)
             pending[translation] = unit
             workers.submit(translation, more_to_come=len(text) >= _BATCH_BYTES or len(pending) > 1)
             if shared:

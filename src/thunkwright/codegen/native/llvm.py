@@ -13,7 +13,7 @@ from thunkwright.target import Target
 
 always_verify = False  # the tests turn it on
 
-_idle_machines: dict[tuple[str, str, frozenset[str]], list[Any]] = {}
+_idle_machines: dict[tuple[str, str, frozenset[str], bool], list[Any]] = {}
 # llvmlite puts one lock round all its calls. LLVM needs none while each thread has its own context and machine.
 _emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
@@ -49,15 +49,15 @@ def _feature_flags(target: Target) -> str:
 
 
 @contextmanager
-def _machine(target: Target) -> Iterator[Any]:
+def _machine(target: Target, quickly: bool) -> Iterator[Any]:
     """A target machine that no other thread is using."""
-    idle = _idle_machines.setdefault((target.triple, target.cpu, target.features), [])
+    idle = _idle_machines.setdefault((target.triple, target.cpu, target.features, quickly), [])
     try:
         machine = idle.pop()
     except IndexError:
         initialise()
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, _feature_flags(target), opt=2, reloc="pic", codemodel="small"
+            target.cpu, _feature_flags(target), opt=0 if quickly else 2, reloc="pic", codemodel="small"
         )
     try:
         yield machine
@@ -71,15 +71,18 @@ class Translation:
     Each call into LLVM has to win the GIL back, which is slow beside a busy thread. So `generate` makes only one.
     """
 
-    def __init__(self, text: str, target: Target, assembly: bool = False, verify: bool = False) -> None:
-        self._target = target
+    def __init__(
+        self, text: str, target: Target, assembly: bool = False, verify: bool = False, quickly: bool = False
+    ) -> None:
+        """Translating `quickly` takes a third of the time, and gives slow code."""
+        self._target, self._quickly = target, quickly
         self._assembly = assembly
         self._context = llvm.create_context()
         self._module = llvm.parse_assembly(text, self._context)
         if verify or always_verify:
             self._module.verify()
         # The kernel language has already hoisted, shared and vectorised. What is left is to put variables in registers.
-        with _machine(target) as machine, llvm.create_new_module_pass_manager() as passes:
+        with _machine(target, quickly) as machine, llvm.create_new_module_pass_manager() as passes:
             self._module.data_layout = str(machine.target_data)
             passes.add_sroa_pass()
             passes.add_dead_code_elimination_pass()
@@ -87,7 +90,7 @@ class Translation:
                 passes.run(self._module, builder)
 
     def generate(self) -> None:
-        with _machine(self._target) as machine, ffi.OutputString() as error:
+        with _machine(self._target, self._quickly) as machine, ffi.OutputString() as error:
             self._buffer = _emit_unlocked(machine, self._module, int(not self._assembly), error)
             if not self._buffer:
                 raise RuntimeError(str(error))

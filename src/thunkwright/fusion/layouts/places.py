@@ -6,6 +6,7 @@ from thunkwright.analysis.loops import known_trip_count, state_index
 from thunkwright.analysis.parts import is_shared_access
 from thunkwright.fusion.stages import Stage, StageFinder, is_fusible
 from thunkwright.ir import Builder, Computation, Instr, Layout, Shape, ops
+from thunkwright.passes.overwritten import UNDEFINED
 
 _SMALL = 64  # elements, which may well stay in registers
 _USUAL_TURNS = 16  # of a loop that does not say
@@ -126,7 +127,8 @@ def _lay_out_state(loop: Instr, numbers: list[int]) -> None:
     for whole in loop, body.root, *body.parameters, *condition.parameters:
         whole.parent.update(whole, shape=shape)
     for number in numbers:
-        initial[number] = b.add(ops.Copy(), initial[number], shape=shape.elements[number])
+        way_in = (UNDEFINED,) if initial[number].op == UNDEFINED else (ops.Copy(), initial[number])
+        initial[number] = b.add(*way_in, shape=shape.elements[number])
     old_start = loop.operands[0]
     outer.update(loop, operands=[b.pack(initial)])
     outer.prune(old_start)

@@ -16,6 +16,7 @@ from thunkwright.passes.expand.derived_ops import expand_derived_ops
 from thunkwright.passes.expand.dynamic import is_dynamic, pad_dynamic_shapes, pin_result_shape
 from thunkwright.passes.expand.foreign import expand_foreign_layouts
 from thunkwright.passes.expand.layouts import drop_buffer_types, drop_layouts, expand_bitcasts
+from thunkwright.passes.expand.precision import RoundOperands
 from thunkwright.passes.expand.ragged import expand_ragged_dots
 from thunkwright.passes.expand.regions import expand_regions
 from thunkwright.passes.expand.shards import expand_shard_maps
@@ -77,7 +78,8 @@ def for_interpreter(options: Options, kept: Callable[[Instr], object] | None = N
         pad_dynamic_shapes,
         expand_rng,
     ]
-    return [_IfUnusual("expand_unusual_ops", unusual), drop_layouts, inline_calls, expose_sums]
+    rounding = RoundOperands(options.matmul_precision)
+    return [_IfUnusual("expand_unusual_ops", unusual), drop_layouts, inline_calls, expose_sums, rounding]
 
 
 def for_native(
@@ -95,6 +97,6 @@ for _pass in (
     FillElidedConstants, expand_bitcasts, expand_library_calls, expand_special_functions,
     expand_fusions, drop_layouts, pad_dynamic_shapes, expand_rng, expand_derived_ops, expand_composite_ops,
     expand_regions, expand_asynchronous_ops, expand_collectives, expand_shard_maps, expand_to_data_movement,
-    expose_sums, expand_ragged_dots,
+    expose_sums, expand_ragged_dots, RoundOperands,
 ):  # fmt: skip
     register(_pass)

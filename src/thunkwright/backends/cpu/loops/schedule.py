@@ -288,7 +288,7 @@ class Schedule:
             return
         if vector and vector not in free:
             self._grow(vector, 4 // chains())
-        for level in sorted(reversed(free[-2:] if not self._transposes else []), key=self._own_work):
+        for level in sorted(free[:-3:-1] if not self._transposes else [], key=self._own_work):
             self._grow(level, level.unroll * self._target.vector_registers // 4 // chains())
         for fold, levels in self.folds.items() if vector in free or not vector else ():
             if levels and levels[-1].unroll == 1 and not isinstance(fold.combine, Computation):

@@ -19,7 +19,7 @@ _Tile = list[list[Variable]]  # rows of vectors
 
 def paired_type(operand: DType, total: DType, target: Target) -> DType | None:
     """The type to give operands so that one instruction multiplies and sums two steps of the depth."""
-    if operand is BF16 and total is F32 and target.features & {"avx512bf16", "bf16"}:
+    if operand is BF16 and total is F32 and target.has_bf16_dots:
         return BF16
     fits = operand is S16 or (operand.is_integer and operand.bits <= 8)
     return S16 if fits and total is S32 and "avx2" in target.features else None
