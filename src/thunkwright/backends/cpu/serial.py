@@ -1,16 +1,19 @@
 """A loop over small arrays as one kernel, with its state in registers."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from thunkwright.backends.cpu.loops.grids import STACK_BYTES
 from thunkwright.codegen.kernel import Frame, Kernel
 from thunkwright.codegen.memory import Pointer
+from thunkwright.codegen.values import Value
 from thunkwright.fusion.loops.plan import has_plan, plan_of
 from thunkwright.ir import DType
-from thunkwright.ir.dtypes import PRED, S32, U8, U32
+from thunkwright.ir.dtypes import U8
 from thunkwright.scheduling.buffers.steps import Branch, Buffer, Compute, Loop, Move, Step, View, accesses, walk
 from thunkwright.thunks.emitter import Call
+from thunkwright.thunks.sequential import Choice, SequentialEmitter, Turns
 
 _MOST_STEPS = 64
 _MOST_MEAN_CYCLES = 1500  # for longer kernels, the driver's cost per launch does not matter
@@ -58,7 +61,7 @@ def _as_kernel(
         inside = {home: frame.fn.stack(U8, home.size) for home in [*read, *written] if home.size <= STACK_BYTES}
         for home in (home for home in inside if home in outside):
             inside[home].copy_from(outside[home], home.size)
-        _Inliner(frame, outside | inside, launches).steps([loop])
+        _Inliner(frame, outside | inside, launches).run([loop])
         for home in (home for home in inside if home in outputs):
             outside[home].copy_from(inside[home], home.size)
 
@@ -79,56 +82,50 @@ class _InlineFrame(Frame):
         return self._outer.local(dtype, count)
 
 
-class _Inliner:
+class _Inliner(SequentialEmitter[Step, View]):
+    """A long loop now and then asks whether the call was interrupted."""
+
     def __init__(self, frame: Frame, pointers: dict[Buffer, Pointer], launches: dict[int, Sequence[Call]]) -> None:
-        self._frame, self._fn, self._pointers, self._launches = frame, frame.fn, pointers, launches
+        self._frame, self.fn, self._pointers, self._launches = frame, frame.fn, pointers, launches
         self._until_poll = frame.fn.variable(frame.fn.index(_POLL_CYCLES))
 
     def _at(self, view: View) -> Pointer:
         return self._pointers[view.buffer.home]
 
-    def steps(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Compute):
-                for kernel, inputs, outputs, _ in self._launches[id(step)]:
-                    assert isinstance(kernel, Kernel)
-                    kernel.body(_InlineFrame(self._frame, [self._at(view) for view in (*inputs, *outputs)]))
-            elif isinstance(step, Move):
-                self._at(step.destination).copy_from(self._at(step.source), step.source.buffer.size)
-            elif isinstance(step, Branch):
-                self._branch(step)
-            else:
-                self._loop(step)
+    def control_flow(self, step: Step) -> Turns[Step, View] | Choice[Step, View] | None:
+        if isinstance(step, Loop):
+            return Turns(step.trip_count, step.condition, step.predicate, step.body)
+        return Choice(step.selector, step.branches) if isinstance(step, Branch) else None
 
-    def _branch(self, branch: Branch) -> None:
-        last, selector = len(branch.branches) - 1, self._at(branch.selector)
-        by_pred = branch.selector.shape.dtype is PRED
-        chosen = (~selector.cast(PRED).load() if by_pred else selector.cast(S32).load()).to(U32)
-        for number, steps in enumerate(branch.branches):
-            with self._fn.when(chosen.eq(number) if number < last else chosen >= last):
-                self.steps(steps)
+    def run_plain(self, step: Step) -> None:
+        if isinstance(step, Move):
+            self._at(step.destination).copy_from(self._at(step.source), step.source.buffer.size)
+        for kernel, inputs, outputs, _ in self._launches.get(id(step), ()):
+            assert isinstance(kernel, Kernel)
+            kernel.body(_InlineFrame(self._frame, [self._at(view) for view in (*inputs, *outputs)]))
 
-    def _loop(self, loop: Loop) -> None:
-        fn, cycles = self._fn, _cycles(loop.condition + loop.body)
-        if loop.predicate is None:
-            assert loop.trip_count is not None
-            is_brief = loop.trip_count * cycles < _POLL_CYCLES
-            with fn.loop(0, loop.trip_count):
-                self.steps(loop.body)
-                if not is_brief or any(isinstance(step, Loop) for step in walk(loop.body)):
-                    self._poll(cycles)
-            if is_brief:
-                self._until_poll.set(self._until_poll.get() - loop.trip_count * cycles)
+    def decide(self, view: View) -> Value:
+        return self._at(view).cast(view.shape.dtype).load()
+
+    @contextmanager
+    def looping(self, loop: Step) -> Iterator[None]:
+        yield
+        if cycles := _cycles_if_brief(loop):
+            self._until_poll.set(self._until_poll.get() - cycles)
+
+    def end_turn(self, loop: Step) -> None:
+        assert isinstance(loop, Loop)
+        if _cycles_if_brief(loop) and not any(isinstance(step, Loop) for step in walk(loop.body)):
             return
-        with fn.repeat() as leave_if:
-            self.steps(loop.condition)
-            leave_if(~self._at(loop.predicate).cast(PRED).load())
-            self.steps(loop.body)
-            self._poll(cycles)
-
-    def _poll(self, cycles: int) -> None:
-        self._until_poll.set(self._until_poll.get() - cycles)
-        with self._fn.when(self._until_poll.get() < 0, rare=True):
+        self._until_poll.set(self._until_poll.get() - _cycles(loop.condition + loop.body))
+        with self.fn.when(self._until_poll.get() < 0, rare=True):
             self._until_poll.set(_POLL_CYCLES)
-            with self._fn.when(self._frame.interrupted()):
-                self._fn.leave()
+            with self.fn.when(self._frame.interrupted()):
+                self.fn.leave()
+
+
+def _cycles_if_brief(loop: Step) -> int:
+    """Of all its turns. Zero if they may be too many to go without a poll."""
+    assert isinstance(loop, Loop)
+    cycles = (loop.trip_count or 0) * _cycles(loop.body)
+    return cycles if cycles < _POLL_CYCLES else 0

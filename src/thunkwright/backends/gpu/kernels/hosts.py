@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from thunkwright.backends.gpu.kernels.device import (
     VECTOR_BYTES,
@@ -15,9 +16,10 @@ from thunkwright.backends.gpu.kernels.device import (
     GuestFrame,
 )
 from thunkwright.backends.gpu.kernels.teams import BLOCK
-from thunkwright.codegen.values import Value, intrinsic
+from thunkwright.codegen.values import Value
 from thunkwright.ir import dtypes
-from thunkwright.ir.dtypes import PRED, S32, S64, U8, U32, DType
+from thunkwright.ir.dtypes import S32, S64, U8, U32, DType
+from thunkwright.thunks.sequential import Choice, SequentialEmitter, Turns
 from thunkwright.thunks.tree import Conditional, Copy, Launch, Sequential, Slice, Thunk, While
 
 HOST_THREADS = 512  # unless a guest's blocks are larger
@@ -109,55 +111,47 @@ def _threads_for(thunks: Sequence[Thunk], cooperates: Callable[[DeviceKernel], b
     return max(wanted, default=WARP)
 
 
-class _Turns(NamedTuple):
+@dataclass
+class _Turns(SequentialEmitter[Thunk, Slice]):
     host: _Host
     frame: DeviceFrame
     threads: int
     cooperates: Callable[[DeviceKernel], bool]
 
-    def run(self, thunks: Sequence[Thunk]) -> None:
-        for thunk in thunks:
-            if isinstance(thunk, Sequential):
-                self.run(thunk.thunks)
-            elif isinstance(thunk, While):
-                self._loop(thunk)
-            elif isinstance(thunk, Conditional):
-                self._branch(thunk)
-            else:
-                self._launch(thunk)
-                self.frame.barrier()
+    def __post_init__(self) -> None:
+        self.fn = self.frame.fn
 
-    def _decide(self, where: Slice) -> Value:
+    def control_flow(self, thunk: Thunk) -> Turns[Thunk, Slice] | Choice[Thunk, Slice] | None:
+        if isinstance(thunk, While):
+            return Turns(thunk.trip_count, [thunk.condition], thunk.predicate, [thunk.body])
+        return Choice(thunk.selector, [[x] for x in thunk.branches]) if isinstance(thunk, Conditional) else None
+
+    def run_plain(self, thunk: Thunk) -> None:
+        if isinstance(thunk, Sequential):
+            self.run(thunk.thunks)
+        else:
+            self._launch(thunk)
+            self.frame.barrier()
+
+    def decide(self, where: Slice) -> Value:
         """What follows may write over the value, so all must have read it."""
         value = self.host.pointer(self.frame, where, where.shape.dtype)[0]
         self.frame.barrier()
         return value
 
-    def _loop(self, loop: While) -> None:
-        frame, threads = self.frame, _threads_for([loop], self.cooperates)
-        if threads < self.threads:  # the other warps wait once, and not at each barrier of each turn
-            with frame.fn.when(frame.thread < threads):
-                few = GuestFrame(frame, self.host.arguments(frame), frame.thread, frame.block, threads)
-                self._replace(frame=few, threads=threads)._loop(loop)
-            frame.barrier()
+    @contextmanager
+    def looping(self, loop: Thunk) -> Iterator[None]:
+        """Warps that a loop does not need wait once, and not at each barrier of each turn."""
+        frame, all_threads, threads = self.frame, self.threads, _threads_for([loop], self.cooperates)
+        if threads >= all_threads:
+            yield
             return
-        if loop.trip_count is not None:
-            with self.frame.fn.loop(0, loop.trip_count):
-                self.run([loop.body])
-            return
-        assert loop.predicate
-        with self.frame.fn.repeat() as stop_if:
-            self.run([loop.condition])
-            stop_if(~self._decide(loop.predicate))
-            self.run([loop.body])
-
-    def _branch(self, choice: Conditional) -> None:
-        selector = self._decide(choice.selector)
-        taken = (~selector if selector.dtype is PRED else selector).to(U32)
-        taken = intrinsic("umin", taken, len(choice.branches) - 1)
-        for number, branch in enumerate(choice.branches):
-            with self.frame.fn.when(taken.eq(number)):
-                self.run([branch])
+        with self.fn.when(frame.thread < threads):
+            self.frame = GuestFrame(frame, self.host.arguments(frame), frame.thread, frame.block, threads)
+            self.threads = threads
+            yield
+        self.frame, self.threads = frame, all_threads
+        frame.barrier()
 
     def _launch(self, thunk: Thunk) -> None:
         frame, fn, kernel = self.frame, self.frame.fn, self.host.kernels[thunk]
