@@ -107,3 +107,13 @@ def test_a_long_chain_of_choices_needs_no_deep_recursion():
         return x
 
     agrees(shifts, whole_numbers(400))
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_choice_for_all_elements_skips_a_costly_function(chosen):
+    def maybe(x, flag):
+        return jnp.where(flag, jnp.exp(x) * 2, x)
+
+    arguments = whole_numbers(37, 50), np.array(chosen)
+    agrees(maybe, *arguments, tolerance=1e-6)
+    assert " if 0 <= " in compiler.emit(as_hlo(maybe, *arguments), "loops")

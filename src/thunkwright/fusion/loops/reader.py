@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thunkwright.fusion.loops import definitions, storage
-from thunkwright.fusion.loops.index import ZERO, Affine, Index, Var
-from thunkwright.fusion.loops.nodes import Expr, KernelBuffer, Load, Store
-from thunkwright.ir import DType, Instr, Layout
+from thunkwright.fusion.loops.index import ZERO, Affine, Index, Lookup, Var
+from thunkwright.fusion.loops.nodes import Apply, Expr, KernelBuffer, Load, Store, Where
+from thunkwright.ir import DType, Instr, Layout, dtypes, ops
+
+_CHAIN = 6  # instructions that are looked through
 
 Span = tuple[Affine, int]  # where a block starts along a dimension, and its size there
 
@@ -81,11 +83,31 @@ class ArrayReader:
         if self._missing:  # this attempt is lost already
             return Expr(key[0].shape.dtype)
         self._depth += 1
-        value = definitions.define(*key, self)
+        value = _skipping_a_side(definitions.define(*key, self), key[0])
         self._depth -= 1
         if not self._missing:
             self._known[key] = value
         return value
+
+
+def _skipping_a_side(value: Expr, instr: Instr) -> Expr:
+    """A choice that is the same for all elements becomes a branch, if that spares it a costly function."""
+    if not (type(value) is Apply and type(value.op) is ops.Select and instr.op == value.op):
+        return value
+    test, if_true, if_false = value.inputs
+    if test.variables or not any(_ends_a_costly_chain(side) for side in instr.operands[1:]):
+        return value
+    return Where([(Lookup(definitions.converted(test, dtypes.U8), 1).index, 1)], if_false, if_true)
+
+
+def _ends_a_costly_chain(instr: Instr) -> bool:
+    for _ in range(_CHAIN):
+        if len(instr.users) > 1 or not isinstance(instr.op, ops.Elementwise | ops.Reshape):
+            return False
+        if isinstance(instr.op, ops.Elementary):
+            return True
+        instr = max(instr.operands, key=lambda x: isinstance(x.op, ops.Elementwise))
+    return False
 
 
 def loops_over(spans: Sequence[Span], stem: str, inner: dict[int, int] | None = None) -> tuple[list[Var], Index]:

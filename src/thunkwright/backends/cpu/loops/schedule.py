@@ -194,6 +194,7 @@ class Schedule:
                 self._grow(level, level.extent)
             self._unroll_transposes(free)
             self._unroll_sliding(free, vector_steps)
+            self._unroll_within_lines(free)
             self._unroll_short_loops(free)
             self._unroll_for_overlap(free, vector_steps)
         if vector and vector.masked and vector.unroll == 1:
@@ -264,6 +265,16 @@ class Schedule:
                     across.unroll = 1 << (run.bit_length() - 1)
                     self._copies *= across.unroll
                     self._body += 6  # each copy's share of the shuffles
+
+    def _unroll_within_lines(self, free: list[Level]) -> None:
+        """Short rows that move apart, as pixels do in a transpose, use up each cache line while it is at hand."""
+        if len(free) < 3 or free[-1] is not self.vector or free[-1].steps > 1 or self._points < _LONG_RUN:
+            return
+        outer, inner = free[-3:-1]
+        for load in (node for node in self.nodes if isinstance(node, Load)):
+            near, far = ((load.offset.stride(level.var) or 0) * load.dtype.size for level in (outer, inner))
+            if 0 < near < _LINE_BYTES < far:
+                self._grow(outer, min(2 * _SHORT_LOOP, 2 * _LINE_BYTES // near))
 
     def _unroll_sliding(self, free: list[Level], vector_steps: float) -> None:
         """Neighbouring places of a window share most of their loads, and all of their weights."""
