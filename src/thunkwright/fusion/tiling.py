@@ -57,7 +57,26 @@ def best_tiling(work: Workload, threads: int, cache_bytes: int) -> Tiling:
         previous, here = here, min(options, key=lambda option: option.cycles)
         setbacks = 0 if here.cycles < previous.cycles else setbacks + 1
         best = min(best, here, key=lambda option: option.cycles)
-    return best
+    return _reshaped(work, best, threads, cache_bytes) if threads >= costs.MANY_THREADS and best.tasks > 1 else best
+
+
+def _reshaped(work: Workload, best: Tiling, threads: int, cache_bytes: int) -> Tiling:
+    """Trade one halving for another while that helps. The first ones went by how many threads they put to work."""
+    while True:
+        traded = (tiles for coarse in _coarser(work.axes, best.tiles) for tiles in _finer(work.axes, coarse))
+        options = [_estimate(work, tiles, threads, cache_bytes) for tiles in traded if tiles != best.tiles]
+        if not options or min(options).cycles >= best.cycles:
+            return best
+        best = min(options)
+
+
+def _coarser(axes: tuple[Axis, ...], tiles: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    for number, (axis, tile) in enumerate(zip(axes, tiles, strict=True)):
+        larger = axis.extent
+        while tile < (half := _halved(axis.extent, axis.granule, axis.is_minor, larger)) < larger:
+            larger = half
+        if larger > tile:
+            yield (*tiles[:number], larger, *tiles[number + 1 :])
 
 
 def _finer(axes: tuple[Axis, ...], tiles: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -99,6 +118,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             again = _rate(between, cache_bytes) / 2
             total += size * (passes * rate * (1 + _STREAM_START_BYTES / max(run, 64)) + (repeats - 1) * again)
             beyond_cache += size * passes * (size > threads * cache_bytes / 4)
+            beyond_cache += size * (repeats - 1) * (between > cache_bytes)
         if inner_passes:
             held += 0 if replaces else part
             inside += size * repeats * inner_passes
