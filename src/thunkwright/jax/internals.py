@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -87,21 +88,24 @@ def replace_gpu_backend(alias: str, start: Callable[[], Any]) -> None:
 
     xla_bridge.register_backend_factory(alias, start_as_cuda, fail_quietly=False)
     xla_bridge._alias_to_platforms[alias] = [alias, "cpu"]
-    if not isinstance(rules := mlir._platform_specific_lowerings["cuda"], _PortableRules):
-        mlir._platform_specific_lowerings["cuda"] = _PortableRules(rules)
+    (rules := _PortableRules()).data = mlir._platform_specific_lowerings["cuda"]
+    mlir._platform_specific_lowerings["cuda"] = rules
 
 
-class _PortableRules(dict[Any, Any]):
+class _PortableRules(UserDict[Any, Any]):
     """The rules that lower primitives for `cuda`. JAX's own call jaxlib's kernels, so those for the CPU come first."""
 
     _KEPT = ("dot_general",)  # the CPU's rule refuses most algorithms
     _GENERAL = ("threefry2x32", "random_gamma", "triangular_solve", "bcsr_dot_general")  # loops or calls of the host
 
     def _table_for(self, primitive: Any) -> Mapping[Any, Any]:
+        """An empty one leaves the primitive to its rule for all platforms."""
         cpu: Mapping[Any, Any] = mlir._platform_specific_lowerings["cpu"]
-        if primitive in cpu and primitive.name not in self._KEPT + self._GENERAL:
+        if primitive.name in self._KEPT:
+            return self.data
+        if primitive in cpu and primitive.name not in self._GENERAL:
             return cpu
-        return {} if primitive in mlir._lowerings and primitive.name not in self._KEPT else dict(self.items())
+        return {} if primitive in mlir._lowerings else self.data
 
     def __contains__(self, primitive: Any) -> bool:
         return primitive in self._table_for(primitive)
