@@ -10,7 +10,8 @@ from pathlib import Path
 from benchmarks.gpu import ROOT
 
 FOLDER = ROOT / "gpu-wheels"
-_BROUGHT = ("nvmath-python", "nvidia-cudnn-frontend", "cuda-cccl", "cuda-pathfinder", "nccl4py")
+_BROUGHT = ("cuda-bindings", "cuda-pathfinder", "nvmath-python", "nvidia-cudnn-frontend", "cuda-cccl", "nccl4py")
+_NEEDED_BY_CUB = "cuda-core"  # it refuses a cuda-bindings that is older than itself, so both are brought
 _PLATFORMS = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 29)]
 
 
@@ -25,7 +26,7 @@ def pack(python_version: str) -> None:
     wanted = [x for extra in ("cuda", "cub", "nccl") for x in extras[extra] if re.match(r"[\w-]+", x)[0] in _BROUGHT]
     shutil.rmtree(FOLDER, ignore_errors=True)  # two versions of one package would stop the install
     target = "--only-binary=:all:", f"--python-version={python_version}", *_PLATFORMS
-    _pip("download", "--no-deps", *target, "--dest", FOLDER, *wanted)
+    _pip("download", "--no-deps", *target, "--dest", FOLDER, *wanted, _NEEDED_BY_CUB)
     _pip("wheel", "--no-deps", "--wheel-dir", FOLDER, ROOT)
     print(f"{FOLDER} holds {sum(wheel.stat().st_size for wheel in FOLDER.iterdir()) / 2**20:.0f} MiB")
 
