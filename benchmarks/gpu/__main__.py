@@ -43,7 +43,8 @@ def _environment(site: Path, options: argparse.Namespace) -> dict[str, str]:
 
 def _run(options: argparse.Namespace, site: Path) -> bool:
     start, seconds = time.monotonic(), options.minutes * 60
-    wheels.unpack(site)
+    if options.backend == "cuda":
+        wheels.unpack(site)
     environment, has_card = _environment(site, options), options.backend == "cuda" and not options.stand_ins
     files = checks.files_that_need_a_card() if options.tests is None else options.tests
     tests = checks.run_on_card(files, environment, start + seconds * _ENDS["tests"])

@@ -157,14 +157,15 @@ class _Program:
         options = precision.asked_for(Options.resolve(**options)) | options | {"donate": donated}
         executable = compiler.compile(module, **options)
         self._executable = executable if executable.devices == 1 else _on_every_device(executable)
-        self.run: Callable[[Sequence[Any]], Any] = self._run_on_host
+        self._on_gpu: Callable[[Sequence[Any]], list[Any]] | None = None
         if (backend := Options.resolve(**options).backend) in compiler.GPU_BACKENDS:
             from thunkwright.jax.gpu_arrays import GpuCall
 
-            call = GpuCall(self._executable, backend, self._constants, self._readers, results, self._donated)
-            self.run = lambda leaves: self._unflatten(call(leaves))
+            self._on_gpu = GpuCall(self._executable, backend, self._constants, self._readers, results, self._donated)
 
-    def _run_on_host(self, leaves: Sequence[Any]) -> Any:
+    def run(self, leaves: Sequence[Any]) -> Any:
+        if self._on_gpu:
+            return self._unflatten(self._on_gpu(leaves))
         arguments = [read(leaf) for read, leaf in zip(self._readers, leaves, strict=True)]
         for position in self._donated:
             arrays.take(leaves[position], arguments, position)

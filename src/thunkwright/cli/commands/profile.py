@@ -5,7 +5,7 @@ import contextlib
 import click
 
 from thunkwright.cli import devices
-from thunkwright.cli.group import command, input_flag, seed_flag
+from thunkwright.cli.group import backend_flag, command, input_flag, seed_flag
 from thunkwright.cli.job import Job
 from thunkwright.compiler.profiling import Measurement
 from thunkwright.support.files import replacing
@@ -17,6 +17,7 @@ from thunkwright.support.files import replacing
 @click.option("--rows", type=click.IntRange(min=1), default=12, help="How many rows each table has. [default: 12]")
 @input_flag
 @seed_flag
+@backend_flag
 def profile(job: Job, trace: str | None, seconds: float, rows: int, inputs: list[str], seed: int) -> None:
     """Run FILE, and show which lines, ops and kernels take the time."""
     from thunkwright.debugging.traces import trace_text  # the other commands do not pay for the import
