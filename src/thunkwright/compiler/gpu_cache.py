@@ -4,7 +4,7 @@ An entry is a pickle. Its key covers our source, so no other release reads it, a
 only read from a file that this user alone could have written.
 """
 
-import dataclasses
+import functools
 import io
 import pickle
 from collections.abc import Sequence
@@ -53,14 +53,10 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, Instr | Computation):
             return type(None), ()
         if isinstance(thing, DeviceKernel):
-            return DeviceKernel, _fields(dataclasses.replace(thing, body=_already_built))
+            return functools.partial(DeviceKernel, **vars(thing) | {"body": _already_built}), ()
         if isinstance(thing, PythonCall):
             return _python_call, (thing.name, thing.operands, thing.results, thing.attributes)
         return NotImplemented
-
-
-def _fields(kernel: DeviceKernel) -> tuple[Any, ...]:
-    return tuple(getattr(kernel, field.name) for field in dataclasses.fields(kernel))
 
 
 def _already_built(frame: object) -> NoReturn:
