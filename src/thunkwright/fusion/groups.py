@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from thunkwright.analysis.loops import state_index
 from thunkwright.fusion import costs
 from thunkwright.fusion.halos import Halo, Reach, overlap_of, reach_of, stride_of
 from thunkwright.fusion.loops import idioms, storage
-from thunkwright.fusion.stages import Stage, is_fusible
+from thunkwright.fusion.stages import Stage
 from thunkwright.fusion.tiling import Axis, Tiling, Traffic, Workload, best_tiling
 from thunkwright.ir import Instr, ops
 from thunkwright.target import Target
@@ -249,7 +250,7 @@ class Group:
             if size > 64
         )
         cycles = int(sum(stage.cycles for stage in self.stages))
-        crossing = {array: size for (array, _), (size, outside, _) in passes.items() if outside and is_fusible(array)}
+        crossing = {array: size for (array, _), (size, outside, _) in passes.items() if outside and _is_fresh(array)}
         handed_over = sum(size for size in crossing.values() if 8 * size <= self._target.cache_bytes)
         return Workload(tuple(map(self._axis, self.cuts)), tuple(traffic), cycles, len(self.stages), handed_over)
 
@@ -269,6 +270,14 @@ class Group:
             len(self.stages) > 1 and any(stage.updated for stage in partial),
             int(sum(_cycles(stage) * overlap_of(halo) / halo[-1].extent for stage, halo in cut.halos.items())),
         )
+
+
+def _is_fresh(array: Instr) -> bool:
+    """Whether some core has only just written it, as none has an argument or what a loop hands on unchanged."""
+    if state_index(array) is not None:
+        root = array.parent.root
+        return isinstance(root.op, ops.Tuple) and array not in root.operands
+    return not isinstance(array.op, ops.Parameter | ops.Constant)
 
 
 def _cycles(stage: Stage) -> float:

@@ -1,5 +1,7 @@
 """A loop that writes every row of an array, as `scan` does its results, needs no values there to start from."""
 
+from collections import Counter
+
 from thunkwright.analysis.loops import counter_step, known_trip_count, state_index
 from thunkwright.ir import Builder, Instr, ops
 from thunkwright.passes.algebra.table import uniform
@@ -14,13 +16,11 @@ skip_first_values = Rules("skip_first_values")
 
 @skip_first_values.rule(ops.While)
 def start_from_nothing(b: Builder, instr: Instr) -> Instr | None:
-    if not (turns := known_trip_count(instr)) or not (loop := Loop.of(instr)):
+    if not (loop := Loop.of(instr)):
         return None
-    read = [state_index(x) for callee in (loop.condition, loop.body) for x in callee.parameters[0].users]
-    initial = list(loop.initial)
+    initial = first_values(b, loop)
     for index, x in enumerate(initial):
-        is_large = x.shape.bytes >= _FEWEST_BYTES and x.op != UNDEFINED
-        if is_large and read.count(index) == 1 and _is_overwritten(loop, index, turns):
+        if x.op == UNDEFINED and (initial.count(x) > 1 or len(x.users) > 1):  # cse has merged them
             initial[index] = b.add(UNDEFINED, shape=x.shape)
     if not b.added:
         return None
@@ -28,6 +28,17 @@ def start_from_nothing(b: Builder, instr: Instr) -> Instr | None:
     b.computation.update(instr, operands=[b.pack(initial)])
     b.computation.prune(start)
     return instr
+
+
+def first_values(b: Builder, loop: Loop) -> list[Instr]:
+    """The loop's initial state, with undefined memory in place of what cannot matter."""
+    turns, initial = known_trip_count(loop.instr), list(loop.initial)
+    reads = Counter(state_index(x) for callee in (loop.condition, loop.body) for x in callee.parameters[0].users)
+    for index, x in enumerate(initial):
+        is_large = x.shape.bytes >= _FEWEST_BYTES and x.op != UNDEFINED
+        if turns and is_large and reads[index] == 1 and _is_overwritten(loop, index, turns):
+            initial[index] = b.add(UNDEFINED, shape=x.shape)
+    return initial
 
 
 def _is_overwritten(loop: Loop, index: int, turns: int) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from thunkwright.backends.cpu.cores.dimensions import links
+from thunkwright.backends.cpu.cores.dimensions import batch_of_matrices, links
 from thunkwright.ir import Instr, ops
 from thunkwright.ir.graph import called_from
 from thunkwright.passes.loop_state import Loop
@@ -52,7 +52,7 @@ def may_be_divided(loop: Loop) -> bool:
         return False
     for instr in (x for computation in called_from(loop.instr.op.called) for x in computation.instructions):
         arrays = instr.shape.elements if instr.shape.is_tuple else [instr.shape]
-        is_foreign = isinstance(instr.op, ops.CustomCall | ops.Fusion | ops.DeviceOp)
+        is_foreign = isinstance(instr.op, ops.CustomCall | ops.Fusion | ops.DeviceOp) and not batch_of_matrices(instr)
         is_tangled = isinstance(instr.op, ops.While) and not Loop.of(instr)
         if is_foreign or is_tangled or not arrays or not all(x.is_array and x.size for x in arrays):
             return False

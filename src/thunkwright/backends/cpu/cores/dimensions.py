@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from thunkwright.custom_calls import LapackPlan, resolve
 from thunkwright.ir import Instr, Shape, ops
 
 Link = tuple[int, int, int]  # an operand, its dimension, and that of every array of the result
@@ -16,6 +17,12 @@ def links(instr: Instr) -> list[Link]:
 
 def first_array(shape: Shape) -> Shape:
     return shape.elements[0] if shape.is_tuple else shape
+
+
+def batch_of_matrices(instr: Instr) -> ops.Dims:
+    """The leading dimensions of a factorisation or a solve that our own kernels run. Empty for any other op."""
+    plan = resolve(instr) if isinstance(instr.op, ops.CustomCall) else None
+    return tuple(plan.batch) if isinstance(plan, LapackPlan) and not plan.transposed else ()
 
 
 def _candidates(instr: Instr) -> Iterator[Link]:
@@ -45,6 +52,8 @@ def _candidates(instr: Instr) -> Iterator[Link]:
         yield from _of_gather(op, instr)
     elif isinstance(op, ops.Scatter):
         yield from _of_scatter(op, instr)
+    else:
+        yield from ((n, d, d) for n in range(len(operands)) for d in range(len(batch_of_matrices(instr))))
 
 
 def _untouched_dimensions(instr: Instr) -> list[int] | None:
@@ -82,6 +91,9 @@ def _of_gather(op: ops.Gather, instr: Instr) -> Iterator[Link]:
     yield from ((1, source, d) for source, d in placed.items())
     for own, of_indices in zip(op.operand_batching_dims, op.start_indices_batching_dims, strict=True):
         yield 0, own, placed[of_indices]
+    dropped = op.collapsed_slice_dims + op.operand_batching_dims
+    window = zip((d for d in range(instr.operands[0].shape.rank) if d not in dropped), op.offset_dims, strict=True)
+    yield from ((0, source, d) for source, d in window if source not in op.start_index_map)
 
 
 def _of_scatter(op: ops.Scatter, instr: Instr) -> Iterator[Link]:
@@ -92,3 +104,7 @@ def _of_scatter(op: ops.Scatter, instr: Instr) -> Iterator[Link]:
         yield count, of_indices, d
         for n in range(count):
             yield from [(n, d, d), (count + 1 + n, in_updates[of_indices], d)]
+    dims, dropped = instr.operands[0].shape.dims, op.inserted_window_dims + op.input_batching_dims
+    for d, of_updates in zip((d for d in range(len(dims)) if d not in dropped), op.update_window_dims, strict=True):
+        if d not in op.scatter_dims_to_operand_dims and instr.operands[-1].shape.dims[of_updates] == dims[d]:
+            yield from (link for n in range(count) for link in [(n, d, d), (count + 1 + n, of_updates, d)])

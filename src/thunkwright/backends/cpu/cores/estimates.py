@@ -7,6 +7,7 @@ from thunkwright.analysis.cost import instr_cost
 from thunkwright.analysis.loops import known_trip_count
 from thunkwright.backends.cpu.cores.axes import Axis
 from thunkwright.backends.cpu.cores.dimensions import first_array
+from thunkwright.backends.cpu.cores.narrowing import Narrowing
 from thunkwright.fusion import costs
 from thunkwright.ir import Instr, ops
 from thunkwright.passes.loop_state import Loop
@@ -17,7 +18,7 @@ _MOST_WORK = 4  # times that of one thread, in all parts. Other callers may have
 _FLOPS_PER_LANE = 4  # in a cycle: two multiply-adds
 _FREE = (*costs.VIEWS, ops.Parameter, ops.Tuple, ops.GetTupleElement)
 _PRODUCTS = (ops.Dot, ops.Convolution)
-_END_A_KERNEL = (*_PRODUCTS, ops.Reduce, ops.ReduceWindow, ops.Scatter, ops.Sort, ops.TopK, ops.Fft)
+_END_A_KERNEL = (*_PRODUCTS, ops.Reduce, ops.ReduceWindow, ops.Scatter, ops.Sort, ops.TopK, ops.Fft, ops.CustomCall)
 _WHOLE = Axis(1)
 
 
@@ -35,7 +36,10 @@ class Estimates:
 
     def with_barriers(self) -> float:
         threads = self._target.threads
-        return min(self._alone, self._alone / threads + self._kernels * costs.launch(threads))
+        made = ((first_array(x.shape).bytes, runs) for x, runs in self._runs if isinstance(x.op, _END_A_KERNEL))
+        handed_over = sum(size * runs for size, runs in made if 8 * size <= self._target.cache_bytes)
+        shared = (self._alone + 2 * handed_over * costs.BETWEEN_CORES) / threads
+        return min(self._alone, shared + self._kernels * costs.launch(threads))
 
     def in_parts(self, axis: Axis, rows: int) -> float:
         """With that many rows in each. Every part reads all the weights in every turn, so they had better stay near."""
@@ -47,8 +51,11 @@ class Estimates:
         part = self._on_one_thread(axis, rows, costs.SECOND_LEVEL if are_near else far)
         if count * part > _MOST_WORK * self._alone:
             return math.inf
-        copying = 2 * sum(x.shape.bytes for n, x in enumerate(self._loop.initial) if not self._loop.is_invariant(n))
-        return math.ceil(count / threads) * part + copying * far / busy + 2 * costs.launch(busy)
+        in_place = Narrowing(axis, rows, self._loop).in_place
+        changing = (n for n in range(len(self._loop.initial)) if not self._loop.is_invariant(n) and n not in in_place)
+        copying = 2 * sum(self._loop.initial[n].shape.bytes for n in changing)
+        handing_over = min(copying, self._target.cache_bytes) * costs.BETWEEN_CORES  # from the caller's cache and back
+        return math.ceil(count / threads) * part + (copying * far + handing_over) / busy + 2 * costs.launch(busy)
 
     def _on_one_thread(self, axis: Axis, rows: int, per_byte: float) -> float:
         work = sum(runs * self._cycles(instr, axis, rows, per_byte) for instr, runs in self._runs)
@@ -60,6 +67,8 @@ class Estimates:
         if isinstance(instr.op, _PRODUCTS):
             reading = per_byte * sum(_share(x, axis, rows) * x.shape.bytes for x in instr.operands)
             return max(share * instr_cost(instr).flops / lanes / _FLOPS_PER_LANE, reading)
+        if isinstance(instr.op, ops.CustomCall):  # a factorisation or a solve
+            return share * max(x.shape.size for x in instr.operands) * instr.operands[0].shape.dims[-1] / lanes
         if isinstance(instr.op, ops.Elementwise):
             return math.ceil(share * instr.shape.size / lanes) * costs.vector_cost(instr)
         written = instr.operands[1] if isinstance(instr.op, ops.DynamicUpdateSlice) else instr

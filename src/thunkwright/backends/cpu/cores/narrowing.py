@@ -1,5 +1,6 @@
 """Rewrites a loop as an outer loop over parts of its rows, each of which runs the loop on those rows alone."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from thunkwright.analysis.loops import state_index
@@ -9,13 +10,14 @@ from thunkwright.backends.cpu.loops.grids import STACK_BYTES
 from thunkwright.ir import Builder, Instr, Shape, ops
 from thunkwright.ir.arrays import Array, arrays, full, repeat
 from thunkwright.passes.loop_state import Loop, State
+from thunkwright.passes.overwritten import first_values
 
 _SHORTEST_SHARED_ROW = 256  # bytes. Threads that write shorter stretches of one array in every turn fight over lines
 
 
 def in_parts(b: Builder, loop: Loop, axis: Axis, rows: int) -> Instr:
     """The loop's results, from parts of that many rows. Nothing may mix the rows of `axis`."""
-    narrowing, count = _Narrowing(axis, rows, loop), axis.rows // rows
+    narrowing, count = Narrowing(axis, rows, loop), axis.rows // rows
     along = [axis.dimensions.get((loop.body.root, n)) for n in range(len(loop.initial))]
     used = used_elements(loop)
     results = [n for n in range(len(along)) if not loop.is_invariant(n) and (n in used or n in narrowing.in_place)]
@@ -47,9 +49,11 @@ def in_parts(b: Builder, loop: Loop, axis: Axis, rows: int) -> Instr:
 
         return [delivered(n) for n in results]
 
+    starts = first_values(b, loop)
+
     def room_for(n: int) -> Array:
         """Every part computes a result that has no rows, so each gets a place of its own for it."""
-        x = Array(b, loop.initial[n])
+        x = Array(b, (starts if n in narrowing.in_place else loop.initial)[n])
         return full(b, x.shape.with_dims((count, *x.dims)), 0) if along[n] is None else x
 
     gathered = repeat(count, [room_for(n) for n in results], arrays(b, [loop.initial[n] for n in given]), part)
@@ -75,7 +79,7 @@ def _filled_like(b: Builder, x: Instr, shape: Shape) -> Array:
     return Array(b, b.add(scalar.op, shape=scalar.shape)).broadcast(shape.dims)
 
 
-class _Narrowing:
+class Narrowing:
     """Copies loops onto `rows` rows. Each gets one more element of state, the number of the first of those."""
 
     def __init__(self, axis: Axis, rows: int, outermost: Loop) -> None:
@@ -147,5 +151,7 @@ class _Narrowing:
             op = ops.Slice((*op.slice[:d], (0, self._rows, 1), *op.slice[d + 1 :]))
         elif isinstance(op, ops.DynamicSlice):
             op = ops.DynamicSlice(shape.dims)
+        elif isinstance(op, ops.Gather):
+            op = dataclasses.replace(op, slice_sizes=tuple(map(min, op.slice_sizes, operands[0].shape.dims)))
         copy = b.computation.add(op, operands, shape, like=instr)
         return mark_as_shared_access(copy) if is_shared else copy

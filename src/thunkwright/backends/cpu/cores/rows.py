@@ -37,7 +37,7 @@ class GiveCoresRows:
 
     def __call__(self, module: Module, context: Context | None = None) -> bool:
         changed = any([unmark(x) for each in control_flow_computations(module) for x in each.callers])  # noqa: C419
-        if self.target.threads < costs.MANY_THREADS or (context and needs_plain_thunks(context.options)):
+        if self.target.threads == 1 or (context and needs_plain_thunks(context.options)):
             return changed
         pending, seen = [module.entry], {module.entry}
         while pending:
@@ -54,7 +54,9 @@ class GiveCoresRows:
             return False
         axes = axes_of(loop)
         plan = self._plan(loop, axes)
-        return any(self._divide_halves(loop, axis, plan.cycles) for axis in axes) or self._carry_out(loop, plan)
+        most = max((len(axis.dimensions) for axis in axes), default=0)
+        wide = [axis for axis in axes if 2 * len(axis.dimensions) >= most]  # each try rewrites the loop
+        return any(self._divide_halves(loop, axis, plan.cycles) for axis in wide) or self._carry_out(loop, plan)
 
     def _plan(self, loop: Loop, axes: list[Axis]) -> _Plan:
         estimates, threads = Estimates(loop, self.target), self.target.threads
