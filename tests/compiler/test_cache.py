@@ -201,3 +201,19 @@ def test_source_that_changes_under_a_process_is_never_stored(cache_folder, tmp_p
     """
     path = os.pathsep.join([str(tmp_path), str(Path(__file__).parents[1])])
     assert [in_new_process(script, EDITS=edits, PYTHONPATH=path).stdout for edits in ("yes", "")] == ["-5\n", "10\n"]
+
+
+def test_another_program_in_another_process_finds_the_micro_kernels(cache_folder):
+    script = """
+    import numpy as np, thunkwright as tw
+    from thunkwright.backends.cpu.matmul import microkernel
+    if {rows} > 60:
+        microkernel._build = lambda *arguments, **sizes: 1 / 0
+    text = "ENTRY e {{ x = f32[{rows},64] parameter(0) y = f32[64,64] parameter(1) "
+    text += "ROOT z = f32[{rows},64] dot(x, y), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}} }}"
+    product = tw.compile(text, threads=1, libraries="none")
+    assert (product(np.ones(({rows}, 64), np.float32), np.ones((64, 64), np.float32)) == 64).all()
+    """
+    for rows in 48, 96:
+        done = in_new_process(script.format(rows=rows))
+        assert done.returncode == 0, done.stderr

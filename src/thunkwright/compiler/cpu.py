@@ -3,9 +3,12 @@
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from thunkwright.codegen.native import jit
 from thunkwright.compiler import cache, profiling
-from thunkwright.compiler.identity import program_key, runtime_key
+from thunkwright.compiler.identity import program_key, routine_key, runtime_key
 from thunkwright.compiler.progress import Progress
 from thunkwright.compiler.request import Request, custom_targets, parameter_names
 from thunkwright.compiler.weights import Preparation, WithPreparations
@@ -42,7 +45,8 @@ def compile(request: Request) -> Executable:
         names, targets = parameter_names(module), custom_targets(module) if key else []
         program = lower(module, options, target, progress)
         added = parameter_names(module)[len(names) :] if options.weights else []
-        image = build_image(program, target, names + added, options.verify_passes, progress.show)
+        build = functools.partial(jit.build, store=_StoredRoutines(target) if key else None)
+        image = build_image(program, target, names + added, options.verify_passes, progress.show, build)
         image.preparations = _preparations(module, len(names)) if added else []
         image.name, image.devices = module.name, DeviceGrid.of(module.attributes).devices
         if key and _stands_alone(image, targets):
@@ -50,6 +54,20 @@ def compile(request: Request) -> Executable:
         attach = functools.partial(profiling.attach_profiler, module, image, options) if is_profiled else None
         executable = loader.load(image, target, options, lambda: (module, program.root), attach)
     return _with_preparations(executable, image, options)
+
+
+@dataclass
+class _StoredRoutines:
+    """Micro-kernels and the like, which most programs have in common."""
+
+    target: Target
+
+    def read(self, name: str) -> tuple[Any, bytes] | None:
+        entry = cache.read(routine_key(name, self.target))
+        return (entry[0], bytes(entry[1][0])) if entry else None
+
+    def write(self, name: str, needs: Any, image: bytes) -> None:
+        cache.write(routine_key(name, self.target), needs, [image])
 
 
 def _preparations(module: Module, given: int) -> list[tuple[int, str]]:

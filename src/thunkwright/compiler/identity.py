@@ -42,6 +42,10 @@ def runtime_key(part: str = "core") -> str:
     return _key(find_target(threads=1), ["runtime", part])
 
 
+def routine_key(name: str, target: Target) -> str:
+    return _key(target, ["routine", name])
+
+
 def program_key(program: Module | str, options: Options, target: Target) -> str | None:
     """None if the cache is off, or if the compile has to run: it writes dumps or reports, or runs the user's code."""
     hooks = options.passes or options.thunk_passes or options.before_pass or options.after_pass

@@ -10,6 +10,7 @@ from thunkwright.errors import UnsupportedError
 from thunkwright.interpreter.numbers import Array
 from thunkwright.ir import Computation, DType, Instr, Module, Shape, ops
 from thunkwright.ir.graph import called_from
+from thunkwright.ir.ops.control import UNDEFINED
 from thunkwright.support import forking, provenance
 
 Value = Any  # an ndarray, or nested tuples of them; read-only, but for `Machine.writable`
@@ -154,6 +155,8 @@ def _rule_for(instr: Instr) -> Rule:
     op = instr.op
     if found := RULES.get(type(op)):
         return found
+    if op == UNDEFINED and instr.shape.is_array:  # ones, so that code which counts on zeros is found out
+        return lambda op, step: np.ones(instr.shape.dims, instr.shape.dtype.numpy)
     if isinstance(op, ops.CustomCall):
         call = custom_calls.resolve(instr)  # refuses an unknown target before anything runs
         return lambda op, step, *operands: custom_calls.interpret(instr, call, operands)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from thunkwright.jax.pjrt import protos
 
 _CALLS_TO_PARTITIONERS = b"CustomSPMDPartitioning", b"InspectSharding"  # they run the user's Python
 _SMALL_ARTIFACT, _SMALL_TEXT = 32_000, 8_000
+_WORTH_IMPORTING_THE_READER = 12  # small programs, on which StableHLO's reader would have saved what its import takes
+_small_programs = itertools.count()
 # What is only dealt with in HLO, and composites, which jaxlib expands in ways of its own.
 _NOT_PLAIN = re.compile(
     r"custom_call|token|aliasing|donor|memory_kind|layout_mode|composite|sdy\.(?!mesh\b|sharding\b)"
@@ -93,7 +96,9 @@ def _translate(code: bytes, options: bytes, with_metadata: bool) -> Translation:
 
 def _as_plain_stablehlo(code: bytes) -> str | None:
     """jaxlib's way to HLO costs as much as the passes of an eager op, so a small program skips it if it can."""
-    if len(code) > _SMALL_ARTIFACT or len(source := str(internals.read_artifact(code))) > _SMALL_TEXT:
+    if len(code) > _SMALL_ARTIFACT or next(_small_programs) < _WORTH_IMPORTING_THE_READER:
+        return None
+    if len(source := str(internals.read_artifact(code))) > _SMALL_TEXT:
         return None
     if _NOT_PLAIN.search(source):
         return None

@@ -4,11 +4,11 @@ from collections import Counter
 
 from thunkwright.analysis.loops import counter_step, known_trip_count, state_index
 from thunkwright.ir import Builder, Instr, ops
+from thunkwright.ir.ops.control import UNDEFINED
 from thunkwright.passes.algebra.table import uniform
 from thunkwright.passes.loop_state import Loop
 from thunkwright.passes.rewrite import Rules
 
-UNDEFINED = ops.CustomCall("AllocateBuffer")  # memory that nothing has written
 _FEWEST_BYTES = 64 << 10
 
 skip_first_values = Rules("skip_first_values")

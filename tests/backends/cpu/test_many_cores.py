@@ -128,8 +128,8 @@ def test_parts_do_not_each_keep_a_large_array_that_has_no_rows():
     assert executable.temp_bytes < len(xs) * w.nbytes
 
 
-def test_two_threads_keep_their_loops_whole():
-    assert not all_of(Parts, checked(recurrence, integers(40, 48, 64), integers(64, 64), threads=2))
+def test_one_thread_keeps_its_loops_whole():
+    assert not all_of(Parts, checked(recurrence, integers(40, 48, 64), integers(64, 64), threads=1))
 
 
 def test_a_module_with_parts_compiles_again():

@@ -18,8 +18,8 @@ from thunkwright.fusion.loops.nodes import Grid
 from thunkwright.fusion.loops.plan import has_plan, plan_of
 from thunkwright.ir import Instr, Module, ops
 from thunkwright.ir.groups import DeviceGrid
+from thunkwright.ir.ops.control import UNDEFINED
 from thunkwright.options import Options
-from thunkwright.passes.overwritten import UNDEFINED
 from thunkwright.scheduling.buffers.steps import Compute, Loop, walk
 from thunkwright.target import Target
 from thunkwright.thunks.emitter import Call

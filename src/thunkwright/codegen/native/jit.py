@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from llvmlite.binding import ffi
 
@@ -55,15 +56,33 @@ class KernelSet:
             self.local_bytes.append(frame.local_bytes)
 
 
-def with_routines(functions: Iterable[Function], known: Iterable[str] = ()) -> Iterator[tuple[Function, bool]]:
+class RoutineStore(Protocol):
+    """Keeps shared routines from one process to the next."""
+
+    def read(self, name: str) -> tuple[Any, bytes] | None: ...
+    def write(self, name: str, needs: Any, image: bytes) -> None: ...
+
+
+def _recall(name: str, known: dict[str, _Unit], store: RoutineStore | None) -> bool:
+    """Whether a routine is compiled already, with all that it calls."""
+    if name not in known and store and (stored := store.read(name)):
+        (routines, provided), image = stored
+        if all(_recall(callee, known, store) for callee in routines):
+            known[name] = _Unit([name], dict.fromkeys(routines), provided, image)
+    return name in known
+
+
+def with_routines(
+    functions: Iterable[Function], is_known: Callable[[str], bool] = lambda name: False
+) -> Iterator[tuple[Function, bool]]:
     """Each function, then the routines that it is the first to need, with whether it is a routine."""
-    seen = set(known)
+    seen = set[str]()
     for function in functions:
         yield function, False
         callers = [function]
         while callers:
             for name, routine in callers.pop().routines.items():
-                if name not in seen:
+                if name not in seen and not is_known(name):
                     seen.add(name)
                     callers.append(routine.define(function.target))
                     yield callers[-1], True
@@ -101,6 +120,7 @@ def build(
     verify: bool = False,
     report: Callable[[str], None] | None = None,
     shares_routines: bool = True,
+    store: RoutineStore | None = None,
 ) -> Code:
     """Compile `functions`, which may still be being generated. The code includes the routines that they need.
 
@@ -123,7 +143,8 @@ def build(
                 if report:
                     report(f"{done} functions compiled")
 
-        for batch, shared in _batches(with_routines(functions, known), shares_routines):
+        needed = with_routines(functions, lambda name: _recall(name, known, store))
+        for batch, shared in _batches(needed, shares_routines):
             unit, text = _describe(batch), module_text(batch)
             translation = Translation(text, target, verify=verify, quickly=batch[0].is_cold)
             pending[translation] = unit
@@ -135,6 +156,9 @@ def build(
             collect(leaving=64 * workers.cores)  # parsed modules are large
         collect(leaving=0)
         known |= fresh
+        if store:
+            for name, unit in fresh.items():
+                store.write(name, (list(unit.routines), unit.provided), unit.image)
         return _gather(own, known) if shares_routines else _code(own)
 
 

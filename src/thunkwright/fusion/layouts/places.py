@@ -6,7 +6,7 @@ from thunkwright.analysis.loops import known_trip_count, state_index
 from thunkwright.analysis.parts import is_shared_access
 from thunkwright.fusion.stages import Stage, StageFinder, is_fusible
 from thunkwright.ir import Builder, Computation, Instr, Layout, Shape, ops
-from thunkwright.passes.overwritten import UNDEFINED
+from thunkwright.ir.ops.control import UNDEFINED
 
 _SMALL = 64  # elements, which may well stay in registers
 _USUAL_TURNS = 16  # of a loop that does not say

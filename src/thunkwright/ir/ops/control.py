@@ -191,6 +191,9 @@ class CustomCall(Op):
         return self.custom_call_has_side_effect
 
 
+UNDEFINED = CustomCall("AllocateBuffer")  # memory that nothing has written
+
+
 @op("uninterpreted")
 class Uninterpreted(Op):
     """An op that is read and printed but never run, such as `domain`. `callees[i]` is attribute `roles[i]`."""

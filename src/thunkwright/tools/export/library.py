@@ -107,7 +107,7 @@ def build_object(module: Module, program: Program, target: Target, options: Opti
 
     front, poll = _entry_point(name, target), _never_stop.routine
     front.use(driver.copy_part.routine)
-    functions = [fn for fn, _ in jit.with_routines([front, poll.define(target), *kernels], [poll.name])]
+    functions = [fn for fn, _ in jit.with_routines([front, poll.define(target), *kernels], lambda x: x == poll.name)]
     data, scratch_bytes = _data(image, target, processor.float_mode(target, options.flush_subnormals))
     functions[-1].globals |= data  # the last word on a symbol counts
     unchecked = (name, start_up.routine.name, forget_threads.routine.name)  # these run on any processor

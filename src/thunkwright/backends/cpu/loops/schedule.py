@@ -54,7 +54,7 @@ class Schedule:
         self.vector = None if few else min([*candidates, None], key=self._cost)
         if self.vector:
             self._vectorise(self.vector)
-        self._unroll(self._points * repeats)
+        self._unroll(repeats)
 
     def prefetches(self) -> dict[Load, list[Affine]]:
         """What to fetch beside the loads from large arrays whose order no hardware foresees."""
@@ -183,11 +183,12 @@ class Schedule:
         levels = [self._woven(at, _lane_stride(at, vector, vector.width)) for at in offsets] if vector else []
         return [level for level in levels if level and level.var not in self._nest.ordered]
 
-    def _unroll(self, total_points: int) -> None:
+    def _unroll(self, repeats: int) -> None:
         """Every copy of the body costs compile time, so a nest that does little work gets none."""
         vector = self.vector
-        vector_steps = total_points * self._longest_fold / (vector.width if vector else 1)
-        if vector_steps * self._body >= _WORTH_UNROLLING or (not vector and self._points <= _TOO_FEW_FOR_VECTORS):
+        vector_steps = repeats * self._points * self._longest_fold / (vector.width if vector else 1)
+        is_hot = max(vector_steps * self._body, repeats * self._cost(vector)) >= _WORTH_UNROLLING
+        if is_hot or (not vector and self._points <= _TOO_FEW_FOR_VECTORS):
             free = [level for level in self.loops if level.var not in self._nest.ordered]
             self._unroll_folds()
             for level in self._woven_levels():  # before transposes use up the budget
@@ -198,9 +199,8 @@ class Schedule:
             self._unroll_short_loops(free)
             self._unroll_for_overlap(free, vector_steps)
         if vector and vector.masked and vector.unroll == 1:
-            is_cold = vector_steps * self._body < _WORTH_UNROLLING
             is_plain = all(_lane_stride(offset, vector, vector.width) in (0, 1) for offset, _ in self._accesses)
-            vector.one_body = is_cold or (self._body > _HIDES_A_MASK and is_plain)
+            vector.one_body = not is_hot or (self._body > _HIDES_A_MASK and is_plain)
 
     def _unroll_short_loops(self, free: list[Level]) -> None:
         if math.prod(level.steps for level in free) <= _STEPS_IN_REGISTERS and self._points <= _POINTS_IN_REGISTERS:
