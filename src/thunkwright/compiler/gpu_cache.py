@@ -53,7 +53,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(thing, Instr | Computation):
             return type(None), ()
         if isinstance(thing, DeviceKernel):
-            return functools.partial(DeviceKernel, **vars(thing) | {"body": _already_built}), ()
+            fields: dict[str, Any] = {**vars(thing), "body": _already_built}
+            return functools.partial(DeviceKernel, **fields), ()
         if isinstance(thing, PythonCall):
             return _python_call, (thing.name, thing.operands, thing.results, thing.attributes)
         return NotImplemented
