@@ -104,7 +104,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
     blocks = math.prod(counts)
     total: float = work.cycles + blocks * work.stages * costs.STAGE_START
     total += sum((count - 1) * work.axes[number].repeated_cycles for number, _, count in cut)
-    held = inside = beyond_cache = 0.0
+    held = inside = beyond_cache = read_by_all = 0.0
     for size, steps, passes, inner_passes, replaces in work.traffic:
         part, repeats, run, between = float(size), 1, size, 0.0
         for number, tile, count in cut:
@@ -119,6 +119,7 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             total += size * (passes * rate * (1 + _STREAM_START_BYTES / max(run, 64)) + (repeats - 1) * again)
             beyond_cache += size * passes * (size > threads * cache_bytes / 4)
             beyond_cache += size * (repeats - 1) * (between > cache_bytes)
+            read_by_all += size * (bool(cut) and not steps[cut[0][0]] and 4 * size > cache_bytes)
         if inner_passes:
             held += 0 if replaces else part
             inside += size * repeats * inner_passes
@@ -136,7 +137,8 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             share = max(-(-tasks // threads) / tasks, longest * (tasks // threads))
             straggling = longest / 4  # cores are never equally fast
             queueing = beyond_cache * costs.SHARED_LEVEL * (1 / costs.memory_speedup(busy) - 1 / busy)
-            spreading = costs.launch(busy) + work.handed_over * costs.BETWEEN_CORES
+            spreading = costs.launch(busy) + (work.handed_over + partial) * costs.BETWEEN_CORES
+            spreading += read_by_all * costs.SHARED_LEVEL * (1 - 1 / busy)  # threads divide the first axis
             cycles = total * (share + straggling) + queueing + _joining(joining, partial, tasks, busy) + spreading
             best = min(best, Tiling(cycles, tiles, tasks))
     return best

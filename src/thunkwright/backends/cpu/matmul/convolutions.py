@@ -37,20 +37,23 @@ def as_matmul(operands: Operands, instr: Instr) -> Product | None:
     labels, size, depth = op.dim_labels, instr.shape.size, definitions.reduction_size(instr)
     features = dims[labels.output[1]] // (op.feature_group_count * op.batch_group_count)
     minor = max((d for d, extent in enumerate(dims) if extent > 1), default=0)
-    transposing = TRANSPOSING / operands.layers  # the layers in between take the layout of their neighbours
+    x_minor = next((d for d, step in enumerate(strides(x)) if step == 1), None)
+    if operands.layers > 1:  # what lies between layers takes the layout that most of them want
+        minor = labels.output[1]
+        x_minor = labels.input[1] if _comes_from_a_layer(operands, x) else x_minor
 
     def cycles(role: int, rows: int, columns: int, at_once: int = 1) -> float:
         if not is_worthwhile(rows, columns, depth):
             return math.inf
         multiplying = size / columns * depth * operands.vectors(columns, x) / at_once
-        return multiplying + size * transposing * (labels.output[role] != minor)
+        return multiplying + size * TRANSPOSING * (labels.output[role] != minor)
 
     at_once = _steps_at_once(operands, op, x, instr.operands[1], sum_type(instr))
     by_features, by_pixels = cycles(1, size // dims[labels.output[1]], features, at_once), math.inf
     row = max(range(2, len(dims)), key=labels.output.__getitem__, default=None)
     if row is not None and op.window[row - 2].stride == 1:
         by_pixels = 1.15 * cycles(row, features, dims[labels.output[row]])  # its loads are not aligned
-        by_pixels += x.shape.size * transposing * (strides(x)[labels.input[row]] != 1)
+        by_pixels += x.shape.size * TRANSPOSING * (labels.input[row] != x_minor)
     if row is not None and by_pixels < by_features:
         return lambda x, kernel, total: _along_pixels(operands, op, row, x, kernel, total)
     return None if by_features == math.inf else lambda x, kernel, total: _along_features(operands, op, x, kernel, total)

@@ -77,26 +77,27 @@ def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int, 
     row_table, segment_table = (Pointer(address, S64, frozen_at=0) for address in fn.parameters[3:5])
     segments, length, left_step, right_step, run_segments, run_steps, accumulate, ahead, ahead_step = fn.parameters[5:]
     lanes = fn.target.vector_bytes // total.size
+    widths = {start: _width(columns - start, lanes, operand is total, fn) for start in range(0, columns, lanes)}
     masks = {
-        start: fn.vector(PRED, [start + k < columns for k in range(lanes)]) if columns - start < lanes else None
-        for start in range(0, columns, lanes)
+        start: fn.vector(PRED, [start + k < columns for k in range(width)]) if columns - start < width else None
+        for start, width in widths.items()
     }
     word = total if operand is total else S32  # the steps that one instruction sums move as one word
     upcoming = fn.variable(ahead)
 
     def add_step(tile: _Tile, left_at: Value, right_at: Value) -> None:
         line = (right + right_at).cast(word)
-        vectors = [(line + start).load(lanes, mask) for start, mask in masks.items()]
+        vectors = [(line + start).load(widths[start], mask) for start, mask in masks.items()]
         for row, totals in enumerate(tile):
             factor = (left + row_table[2 * row] + left_at).cast(word).load().splat(lanes)
             for vector, variable in zip(vectors, totals, strict=True):
-                variable.set(_multiply_add(operand, factor, vector, variable.get()))
+                variable.set(_multiply_add(operand, _first_lanes(factor, vector.lanes), vector, variable.get()))
         for number in range(lines):
             (Pointer(upcoming.get(), U8) + 64 * number).prefetch(2)
         upcoming.set((Pointer(upcoming.get(), U8) + ahead_step).address)
 
     with fn.loop(0, segments, run_segments) as first_segment, fn.loop(0, length, run_steps) as first_step:
-        tile = [[fn.variable(fn.constant(total, 0, lanes)) for _ in masks] for _ in range(rows)]
+        tile = [[fn.variable(fn.constant(total, 0, width)) for width in widths.values()] for _ in range(rows)]
         with fn.loop(first_segment, intrinsic("smin", first_segment + run_segments, segments)) as segment:
             left_at = fn.variable(segment_table[2 * segment] + first_step * left_step)
             right_at = fn.variable(segment_table[2 * segment + 1] + first_step * right_step)
@@ -107,6 +108,15 @@ def _build(fn: Function, operand: DType, total: DType, rows: int, columns: int, 
         # The table is read again here, so that nothing is held through the loop.
         row_starts = [(result + Pointer(row_table.address, S64)[2 * row + 1]).cast(total) for row in range(rows)]
         _store_tile(tile, row_starts, masks, (accumulate | first_segment | first_step).ne(0))
+
+
+def _width(columns: int, lanes: int, is_plain: bool, fn: Function) -> int:
+    """Half a register is twice as fast on processors that take two cycles over a whole one."""
+    return lanes // 2 if is_plain and 2 * columns <= lanes and fn.target.vector_bytes > 16 else lanes
+
+
+def _first_lanes(x: Value, lanes: int) -> Value:
+    return x if x.lanes == lanes else x.shuffle(range(lanes))
 
 
 def _store_tile(tile: _Tile, row_starts: list[Pointer], masks: dict[int, Value | None], adds: Value) -> None:

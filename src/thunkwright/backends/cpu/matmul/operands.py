@@ -52,7 +52,7 @@ class Operands:
     b: Builder
     target: Target
     weights: Weights
-    layers: int  # the convolutions of the computation, which share the cost of a change of layout
+    layers: int  # how many convolutions the computation has
 
     def is_packed_once(self, x: Instr) -> bool:
         return is_loop_invariant(x) or self.weights.holds(x)
