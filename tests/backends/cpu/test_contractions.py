@@ -101,7 +101,7 @@ def test_the_masked_dots_that_jax_writes_for_a_ragged_one_skip_other_groups(spec
     if special is not None:
         operands[special][:, 2, 3] = np.inf
     every = jax.vmap(with_gradients) if batched else lambda *xs: lax.map(lambda one: with_gradients(*one), xs)
-    executable = check(every, *operands, np.array(GROUP_SIZES, np.int32), threads=2)  # more would add loops over parts
+    executable = check(every, *operands, np.array(GROUP_SIZES, np.int32), threads=1)  # more would add loops over parts
     assert sum(isinstance(instr.op, ops.While) for instr in executable.module.instructions()) == 3 + (not batched)
 
 
