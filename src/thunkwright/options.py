@@ -27,7 +27,7 @@ class Options:
     collective_timeout: float = 300.0  # the seconds that a device waits for another before the run fails
     shared_memory: bool | None = None  # whether the devices will be threads of one process. None: unless MPI started it
     donate: tuple[int, ...] = ()
-    weights: Literal["guess"] | tuple[int, ...] | None = None  # parameters to pack apart; `bind` and JAX set it
+    weights: Literal["auto", "guess"] | tuple[int, ...] = "auto"  # to pack apart. Auto is what `bind` or JAX says
     cpu: str = "host"  # or an LLVM name, such as x86-64-v3 or neoverse-n1
     libraries: str = "auto"  # auto, none, or the names of those to force, with commas between
     fast_math: bool = False  # allow rewrites that change rounding or the sign of zero; a GPU's ReLU may lose NaN
@@ -109,6 +109,10 @@ class Options:
                 re.compile(getattr(self, name))
             except re.error as error:
                 raise OptionError(f"{name} is not a regular expression: {error}") from None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weights not in ("auto", ())
 
     @property
     def watches_thunks(self) -> bool:

@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -84,4 +86,13 @@ def test_weights_that_are_being_trained_keep_no_forms():
     step, x, w = jax.jit(jax.grad(lambda w, x: layer(x, w).sum() ** 2)), jnp.asarray(X), jnp.asarray(W)
     before = pool_bytes()
     step(w, x).block_until_ready()
+    assert pool_bytes() - before < W.nbytes
+
+
+@on_plugin
+def test_an_empty_list_of_weights_turns_forms_off():
+    x, w = jnp.asarray(X), jnp.asarray(W)
+    before = pool_bytes()
+    with mock.patch.dict(os.environ, THUNKWRIGHT_OPTIONS="weights="):
+        checked(jax.jit(lambda x, w: layer(x, w)), x, w)
     assert pool_bytes() - before < W.nbytes

@@ -95,8 +95,8 @@ def to_device(value: Any, backend: str = "cuda", device: int = 0) -> Any:
 def _request(program: Module | str, backend: str | None, options: dict[str, Any]) -> Request:
     request = Request(program, Options.resolve(**options if backend is None else options | {"backend": backend}))
     chosen = request.options
-    if chosen.weights and (chosen.watches_thunks or request.may_involve_devices or request.may_be_dynamic):
-        return Request(program, dataclasses.replace(chosen, weights=None))  # these hand on only the user's arguments
+    if chosen.has_weights and (chosen.watches_thunks or request.may_involve_devices or request.may_be_dynamic):
+        return Request(program, dataclasses.replace(chosen, weights=()))  # these hand on only the user's arguments
     return request
 
 

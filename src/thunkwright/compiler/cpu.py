@@ -44,7 +44,7 @@ def compile(request: Request) -> Executable:
         module = request.verified_module() if isinstance(source, str) else source
         names, targets = parameter_names(module), custom_targets(module) if key else []
         program = lower(module, options, target, progress)
-        added = parameter_names(module)[len(names) :] if options.weights else []
+        added = parameter_names(module)[len(names) :] if options.has_weights else []
         build = functools.partial(jit.build, store=_StoredRoutines(target) if key else None)
         image = build_image(program, target, names + added, options.verify_passes, progress.show, build)
         image.preparations = _preparations(module, len(names)) if added else []

@@ -39,7 +39,7 @@ def _compile(code: bytes, options: bytes, backend: str | None, with_metadata: bo
 
     chosen |= precision.asked_for(defaults)
     is_pure = not callbacks.calls_users_code(source)
-    if is_pure and defaults.weights is None and len(settings.devices) == 1:
+    if is_pure and defaults.weights == "auto" and len(settings.devices) == 1:
         chosen["weights"] = "guess"
 
     def annotated() -> str:

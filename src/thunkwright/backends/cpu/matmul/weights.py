@@ -44,7 +44,7 @@ class Weights:
             results = {leaf.dims for _, leaf in module.entry.root.shape.leaves()}
             numbers = [number for number, x in parameters.items() if x.shape.dims not in results]
         else:
-            numbers = [number for number in options.weights or () if number in parameters]
+            numbers = [number for number in parameters if options.weights != "auto" and number in options.weights]
         chosen = [parameters[number] for number in numbers if number not in options.donate]
         fits = sum(x.shape.bytes for x in chosen) <= most_packed_bytes()
         return Weights(frozenset(chosen if fits else ()))
