@@ -138,7 +138,8 @@ def _estimate(work: Workload, tiles: tuple[int, ...], threads: int, cache_bytes:
             straggling = longest / 4  # cores are never equally fast
             queueing = beyond_cache * costs.SHARED_LEVEL * (1 / costs.memory_speedup(busy) - 1 / busy)
             spreading = costs.launch(busy) + (work.handed_over + partial) * costs.BETWEEN_CORES
-            spreading += read_by_all * costs.SHARED_LEVEL * (1 - 1 / busy)  # threads divide the first axis
+            # Threads divide the first axis. If they outnumber its blocks, several share the reading for each.
+            spreading += read_by_all * costs.SHARED_LEVEL * (min(cut[0][2], busy) - 1) / busy
             cycles = total * (share + straggling) + queueing + _joining(joining, partial, tasks, busy) + spreading
             best = min(best, Tiling(cycles, tiles, tasks))
     return best
