@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -30,10 +31,18 @@ def ones():
 
 @contextmanager
 def interrupted_after(seconds):
-    """Python drops an exception that is raised in a finalizer, so the signal is then sent again."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    again = mock.patch("sys.unraisablehook", lambda _: signal.setitimer(signal.ITIMER_REAL, 0.05))
-    with again, pytest.raises(KeyboardInterrupt):
+    """Python drops an exception in a finalizer, and JAX one while it inspects an executable. So it is sent again."""
+
+    def send_again(*_):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+
+    def interrupt(_, frame):
+        if any(each.f_code.co_name.endswith("_from_executable") for each, _ in traceback.walk_stack(frame)):
+            return send_again()
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    with mock.patch("sys.unraisablehook", send_again), pytest.raises(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, seconds)
         yield
 
