@@ -192,3 +192,18 @@ def test_a_long_prefix_is_shared(prefix, dims, axis):
     expected = (np.add if prefix is lax.cumsum else np.maximum).accumulate(x, axis)
     np.testing.assert_array_equal(jax.tree.leaves(executable(x))[0], expected)
     assert max(launch.kernel.tasks for launch in all_of(Launch, executable) if "prefix" in launch.kernel.name) > 3
+
+
+def test_a_brief_kernel_stays_on_the_core_that_keeps_writing_its_operand():
+    def steps(stages, chain):
+        def step(number, state):
+            stages, chain = state
+            total = (stages * stages - stages).max(0) % 5
+            chain = lax.fori_loop(0, 5000, lambda _, x: (3 * x + 1) % 7, chain + total[0, 0])
+            return stages.at[number % len(stages)].set(total + chain), chain
+
+        return lax.fori_loop(0, 5, step, (stages, chain))
+
+    arguments = whole_numbers(14, 64, 64), np.float32(1)
+    executable = checked(steps, *arguments, threads=2)
+    assert {launch.kernel.tasks for launch in all_of(Launch, executable)} == {1}

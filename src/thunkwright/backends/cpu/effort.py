@@ -11,18 +11,22 @@ _COLD_SHARE = 0.003  # of the cycles. Quickly compiled code takes about four tim
 _ALWAYS_COLD = 10  # cycles, beside what a call of the program costs
 
 
+def most_runs(module: Module) -> dict[Computation, int]:
+    """How often each computation that becomes thunks may run in one call. Callers come first."""
+    runs = dict.fromkeys(control_flow_computations(module), 0) | {module.entry: 1}
+    for computation in runs:
+        for instr in computation.callers:
+            for called in instr.op.called if isinstance(instr.op, ops.While | ops.Conditional) else ():
+                runs[called] = max(runs[called], runs[computation] * _turns(instr, _MANY_TURNS))
+    return runs
+
+
 class Effort:
     def __init__(self, module: Module) -> None:
-        computations = control_flow_computations(module)
-        self.runs: dict[Computation, int] = {module.entry: 1}  # in one call, at most
-        for computation in computations:
-            for instr in computation.callers:
-                for called in instr.op.called if isinstance(instr.op, ops.While | ops.Conditional) else ():
-                    runs = self.runs[computation] * _turns(instr, _MANY_TURNS)
-                    self.runs[called] = max(runs, self.runs.get(called, 0))
+        self.runs = most_runs(module)
         self._cycles: dict[Computation, float] = {}  # of one run, at least
         self.cold: set[Instr] = set()
-        for computation in reversed(computations):
+        for computation in reversed(self.runs):
             self._cycles[computation] = sum(map(self._least_cycles, computation.instructions))
             self._choose_cold(computation, _ALWAYS_COLD * (computation is module.entry))
 

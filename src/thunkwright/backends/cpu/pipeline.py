@@ -2,6 +2,7 @@
 
 from thunkwright.backends.cpu import custom_calls
 from thunkwright.backends.cpu.algorithms import prepare_algorithms, prepare_concatenations
+from thunkwright.backends.cpu.cores.resident import KeepArraysOnOneCore
 from thunkwright.backends.cpu.cores.rows import GiveCoresRows
 from thunkwright.backends.cpu.cores.serial_ops import ShareSerialOps
 from thunkwright.backends.cpu.matmul.banded import multiply_bands
@@ -61,6 +62,7 @@ def to_kernels(target: Target, options: Options, overlap: Overlap) -> list[PassL
         dce,
         *[skip_first_values] * (not options.watches_thunks),  # they would look at the rows that are yet to be written
         *overlap.fenced(Fuse(target, is_matmul, assigns_layouts=True)),
+        KeepArraysOnOneCore(target),
         alternate_loop_buffers,  # after fusion, which decides what can be updated in place
         schedule,
     ]
