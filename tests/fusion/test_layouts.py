@@ -4,6 +4,8 @@ import pytest
 from jax import lax
 from support.native import agrees, whole_numbers
 
+NHWC = ("NHWC", "HWIO", "NHWC")
+
 
 def last_dimensions(executable, dims):
     """Of the arrays of this shape that kernels store."""
@@ -58,3 +60,16 @@ def test_channels_first_layers_pass_their_images_channels_last():
 
     kernels = whole_numbers(32, 3, 3, 3), *(whole_numbers(32, 32, 1, 1, seed=seed) for seed in range(3))
     assert last_dimensions(agrees(network, whole_numbers(2, 3, 9, 9), *kernels), (2, 32, 9, 9)) == {1}
+
+
+def test_rows_that_are_split_and_woven_together_again_stay_as_they_are():
+    gradient = jax.grad(lambda x: (jnp.cumprod(2 * x - 1, 1) ** 2).sum())
+    assert not last_dimensions(agrees(gradient, whole_numbers(4096, 64) % 2), (4096, 32))
+
+
+def test_the_image_of_two_convolutions_keeps_its_channels_last():
+    def loss(image, filters):
+        return (lax.conv_general_dilated(image, filters, (1, 1), "SAME", None, None, NHWC) ** 2).sum()
+
+    executable = agrees(jax.grad(loss, 1), jnp.sign(whole_numbers(1, 24, 24, 8)), jnp.sign(whole_numbers(3, 3, 8, 16)))
+    assert not last_dimensions(executable, (1, 26, 26, 8))

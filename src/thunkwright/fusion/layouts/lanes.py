@@ -4,13 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from thunkwright.fusion import costs
 from thunkwright.fusion.layouts.places import Place
 from thunkwright.fusion.loops import storage
-from thunkwright.fusion.loops.index import ZERO, Guarded, Index, Var
+from thunkwright.fusion.loops.index import ZERO, Affine, Guarded, Index, Quotient, Var
 from thunkwright.fusion.stages import Stage
 from thunkwright.ir import Instr, ops
 
+CACHED_BYTES = 256 << 10
+
+_LINE_BYTES = 64
 _SHUFFLED_STRIDE = 7  # up to here, whole vectors are loaded and shuffled
+_REPEATING = 2  # the stride that costs as much
 _SHORTEST_TRANSPOSE = 4
 _SUMMING_LANES = 5  # cycles for each result of a reduction whose lanes hold its parts
 _SCALAR = 0.6  # of a vector instruction's cost
@@ -61,7 +66,7 @@ class StageCost:
             array, index, _, _ = self.accesses[number]
             layout = self._places[array].layout if last is not None else array.shape.layout
             offset = storage.stored_offset(index, array.shape.dims, layout).unguarded()
-            self._strides[number, last] = {var: offset.stride(var) for var in self.loops}
+            self._strides[number, last] = {var: _stride(offset, var) for var in self.loops}
         return self._strides[number, last]
 
     def _as_matmul(self, strides: list[Strides]) -> float:
@@ -69,7 +74,7 @@ class StageCost:
         return sum(
             access.array.shape.size * _LEFT_ACROSS_DEPTH
             for access, steps in zip(self.accesses, strides, strict=True)
-            if access.array in self._places and not any(steps.get(var) == 1 for var in depth)
+            if access.array in self._places and not any(steps.get(x) == 1 and not _slides(x, access.at) for x in depth)
         )
 
     def _filled(self, run: int) -> float:
@@ -77,7 +82,7 @@ class StageCost:
 
     def _along(self, var: Var, strides: list[Strides]) -> float:
         pairs = zip(self.accesses, strides, strict=True)
-        moving = sum(access.elements * self._per_vector(var, steps, access.is_store) for access, steps in pairs)
+        moving = sum(access.elements * self._per_vector(var, steps, access) for access, steps in pairs)
         cycles = (self.stage.cycles + moving / self._lanes) / self._filled(self._merged_run(var, strides))
         is_reduced = self.stage.variables.index(var) >= len(self.stage.dims)
         return cycles + is_reduced * _SUMMING_LANES * math.prod(self.stage.dims)
@@ -93,7 +98,7 @@ class StageCost:
             run *= outer.extent
         return run
 
-    def _per_vector(self, var: Var, steps: Strides, is_store: bool) -> float:
+    def _per_vector(self, var: Var, steps: Strides, access: Access) -> float:
         stride, lanes = steps[var], min(self._lanes, var.extent)
         if stride is None:
             return 2.5 * lanes
@@ -102,7 +107,27 @@ class StageCost:
         if abs(stride) <= _SHUFFLED_STRIDE:
             return 1 + abs(stride)
         across = max((x.extent for x in self.loops if steps[x] == 1), default=0)
-        return 2 * lanes if is_store or across < _SHORTEST_TRANSPOSE else 2 + 2 * lanes / min(across, lanes)
+        if across >= _SHORTEST_TRANSPOSE and not access.is_store:
+            return 2 + 2 * lanes / min(across, lanes)
+        # Each lane has a cache line to itself, which a large array has lost again before its neighbours are wanted.
+        shape = access.array.shape
+        fetched = min(abs(stride) * shape.dtype.size, _LINE_BYTES) * (shape.bytes > CACHED_BYTES)
+        return lanes * (2 + fetched * costs.SHARED_LEVEL)
+
+
+def _stride(offset: Affine, var: Var) -> int | None:
+    """An element that is read for several steps, as by an interior pad, costs a shuffle, like one that is skipped."""
+    moving = [(atom, factor) for atom, factor in offset.terms.items() if var in atom.variables]
+    match moving:
+        case [(Quotient() as atom, 1)] if atom.divisor <= _SHUFFLED_STRIDE and atom.inner.unguarded().stride(var) == 1:
+            return _REPEATING
+    return offset.stride(var)
+
+
+def _slides(var: Var, index: Index) -> bool:
+    """Whether another loop steps within this one's range, as a convolution's window and its position do."""
+    walked = (i.unguarded() for i in index if var in i.variables)
+    return any(0 < abs(i.stride(other) or 0) < var.extent for i in walked for other in i.variables - {var})
 
 
 def _continues(outer_stride: int | None, stride: int | None, run: int) -> bool:

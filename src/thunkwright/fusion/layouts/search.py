@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from thunkwright.fusion import costs
-from thunkwright.fusion.layouts.lanes import StageCost
+from thunkwright.fusion.layouts.lanes import CACHED_BYTES, StageCost
 from thunkwright.fusion.layouts.places import Place, Places
 from thunkwright.fusion.loops.index import Affine, Index, Var
 from thunkwright.fusion.stages import StageFinder
@@ -14,7 +14,6 @@ _PROMISING = 0.7  # of its present cycles, that a stage could come down to
 _WORTH_CHANGING = 0.85  # of the cycles of all the stages that a change touches, since estimates are rough
 _UNAVOIDABLE = 0.8  # of a stage's arithmetic, which is left out of that
 _TRANSPOSING_STATE = 1.0  # cycles per element, into a loop and out again
-_CACHED_BYTES = 256 << 10
 
 
 def assign_layouts(computation: Computation, found: StageFinder, loop: Instr | None, vector_bytes: int) -> None:
@@ -91,7 +90,7 @@ class _Search:
 
 
 def _transposing(shape: Shape) -> float:
-    return shape.size * _TRANSPOSING_STATE + (shape.bytes > _CACHED_BYTES) * 4 * shape.bytes * costs.SHARED_LEVEL
+    return shape.size * _TRANSPOSING_STATE + (shape.bytes > CACHED_BYTES) * 4 * shape.bytes * costs.SHARED_LEVEL
 
 
 def _dimension_walked(index: Index, var: Var) -> int | None:
