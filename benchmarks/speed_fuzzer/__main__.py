@@ -49,7 +49,7 @@ class Stopwatch:
         times = [self.once(action)[0]]
         while sum(times) < seconds or (len(times) < 3 and times[0] < 0.1):
             times.append(self.once(action)[0])
-        return min(times)
+        return sorted(times)[len(times) // 10]  # not the very least: on a virtual machine, CPU time can stand still
 
 
 def lower(program: Program, scale: int = 1, copies: int = 1) -> tuple[Any, str, list[np.ndarray]]:
