@@ -2,7 +2,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support.native import agrees, whole_numbers
+from support.native import agrees, as_hlo, whole_numbers
+
+from thunkwright.compiler import emit
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -73,3 +75,18 @@ def test_the_image_of_two_convolutions_keeps_its_channels_last():
 
     executable = agrees(jax.grad(loss, 1), jnp.sign(whole_numbers(1, 24, 24, 8)), jnp.sign(whole_numbers(3, 3, 8, 16)))
     assert not last_dimensions(executable, (1, 26, 26, 8))
+
+
+def test_a_scatter_runs_along_the_batch_that_lies_last():
+    def step(v, labels):
+        mixed = jax.nn.dot_product_attention(*[v.reshape(100, 8, 1, 8)] * 3).reshape(100, 64)
+        return jnp.tanh(mixed + jax.ops.segment_sum(mixed, labels, 3)[labels] / 100)
+
+    def run(v, labels):
+        return lax.fori_loop(0, 8, lambda _, v: jax.vmap(step, (0, None))(v, labels), v)
+
+    arguments = whole_numbers(16, 100, 64) / 9, jnp.arange(100) % 3
+    agrees(run, *arguments, tolerance=1e-4, threads=1)
+    loops = emit(as_hlo(run, *arguments), "loops", threads=1, cpu="x86-64-v4").splitlines()
+    store = next(number for number, line in enumerate(loops) if " if %" in line)
+    assert next(line for line in reversed(loops[:store]) if " for " in line).split()[1] == "i1"

@@ -237,3 +237,12 @@ def test_gathers_from_small_tables_and_of_short_rows(check, table, dtype):
 def test_gathers_of_the_fields_of_one_row(check):
     picks = np.random.default_rng(0).integers(-52, 52, 5003, np.int32)
     check(lambda x, k: x[k, 0] * x[k, 1] - x[k, 3], whole_numbers(50, 4), picks)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float16, np.float32, np.float64, np.complex64])
+@pytest.mark.parametrize("columns", [11, 23, 50, 79])
+def test_rows_that_end_within_a_vector_are_rewritten_in_place(dtype, columns):
+    def steps(x, row):
+        return lax.fori_loop(0, 30, lambda _, x: jnp.where(x == row, x * row, row), x)
+
+    agrees(steps, (whole_numbers(300, columns) % 2).astype(dtype), (whole_numbers(columns, seed=1) % 2).astype(dtype))

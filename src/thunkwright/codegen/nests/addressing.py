@@ -247,8 +247,8 @@ class Addressing:
             first = Guarded(first + (width - 1), size + width - 1).index - (width - 1)
         return self.address(base, first)
 
-    def store_all(self, base: Pointer, values: dict[Affine, Value]) -> None:
-        """Strided stores that fill each other's gaps become one."""
+    def store_all(self, base: Pointer, values: dict[Affine, Value], in_place: bool = False) -> None:
+        """Strided stores that fill each other's gaps become one. With `in_place`, what follows is loaded next."""
         pending = dict(sorted(values.items(), key=lambda item: item[0].constant))
         for offset in list(pending):
             if offset not in pending:
@@ -260,7 +260,10 @@ class Addressing:
                 continue
             (first, stride), width = strided, lanes.width
             start = self.address(base, first)
-            if stride == 1:
+            if stride == 1 and in_place and lanes.var.extent < width:
+                # A load waits for a masked store that covers it, even with lanes that are off.
+                start.store(value.splat(width).shuffle(range(lanes.var.extent)))
+            elif stride == 1:
                 start.store(value.splat(width), lanes.mask)
             elif 1 < stride <= len(pending) + 1 and all(offset + k in pending for k in range(1, stride)):
                 fields = [x.splat(width) for x in (value, *(pending.pop(offset + k) for k in range(1, stride)))]

@@ -67,6 +67,16 @@ def disjoint_update_dims(instr: Instr) -> list[int]:
     return fixed + [batch[d - (d > op.index_vector_dim)] for d in op.scatter_indices_batching_dims]
 
 
+def window_dim_laid_last(scatter: Instr) -> int | None:
+    """The dimension of a scatter's updates that a layout other than row-major puts last in its result."""
+    op, (_, shape) = scatter.op, next(scatter.shape.leaves())
+    assert isinstance(op, ops.Scatter)
+    if not shape.layout or shape.rank < 2 or (last := shape.layout.minor_to_major[0]) == shape.rank - 1:
+        return None
+    kept = [d for d in range(shape.rank) if d not in op.inserted_window_dims + op.input_batching_dims]
+    return dict(zip(kept, op.update_window_dims, strict=True)).get(last)
+
+
 def updates_in_turn(scatter: Instr) -> int:
     """How many elements of the updates one thread would have to apply, to keep those that may meet in order."""
     disjoint = disjoint_update_dims(scatter)

@@ -277,7 +277,8 @@ class StageLowering:
         op = self.main.op
         assert isinstance(op, ops.Scatter)
         last_index = max((d for d in range(len(self.index)) if d not in op.update_window_dims), default=-1)
-        outer = [d for d in idioms.disjoint_update_dims(self.main) if d < last_index]
+        outer = {d for d in idioms.disjoint_update_dims(self.main) if d < last_index}
+        outer.discard(idioms.window_dim_laid_last(self.main))
         return [d for d in op.update_window_dims if d not in outer]
 
     def _updates(self) -> list[Expr]:

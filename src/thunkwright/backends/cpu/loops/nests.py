@@ -31,7 +31,7 @@ class NestEmitter(ExpressionEmitter):
             for buffer in dict.fromkeys(one.buffer for one in nest.stores):
                 stores = [one for one in nest.stores if one.buffer is buffer]
                 values = {self.resolve(one.offset, p): self.value(one.value, p) for one in stores for p in points}
-                self.addressing.store_all(self.pointers(buffer), values)
+                self.addressing.store_all(self.pointers(buffer), values, schedule.rewrites_short_rows)
 
         def guarded(points: list[Point]) -> None:
             for point in points:

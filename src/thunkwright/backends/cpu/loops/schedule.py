@@ -18,6 +18,7 @@ _WORTH_UNROLLING = 3000  # instructions run, per call of the program
 _TOO_FEW_FOR_VECTORS = 4  # points
 _POINTS_IN_REGISTERS, _STEPS_IN_REGISTERS = 64, 8  # the most for which a nest's arrays can stay there
 _SHORT_LOOP = 4  # turns
+_SHORT_ROW = 16  # vectors
 _HIDES_A_MASK = 20  # instructions in a body, beside which computing a mask in every turn costs little
 _HIDES_A_REMAINDER = 16  # steps
 _STREAMED_SHARE = 4  # an array of this part of the cache may well come from beyond it
@@ -54,7 +55,13 @@ class Schedule:
         self.vector = None if few else min([*candidates, None], key=self._cost)
         if self.vector:
             self._vectorise(self.vector)
+        # A result that is stored where an operand is loaded may take its memory.
+        self.rewrites_short_rows = any(load.offset in self._stored for load in loads) and self._has_short_rows()
         self._unroll(repeats)
+
+    def _has_short_rows(self) -> bool:
+        vector = self.vector
+        return vector is not None and len(self.loops) > 1 and 1 < vector.extent / vector.width <= _SHORT_ROW
 
     def prefetches(self) -> dict[Load, list[Affine]]:
         """What to fetch beside the loads from large arrays whose order no hardware foresees."""
@@ -200,7 +207,7 @@ class Schedule:
             self._unroll_for_overlap(free, vector_steps)
         if vector and vector.masked and vector.unroll == 1:
             is_plain = all(_lane_stride(offset, vector, vector.width) in (0, 1) for offset, _ in self._accesses)
-            vector.one_body = not is_hot or (self._body > _HIDES_A_MASK and is_plain)
+            vector.one_body = not is_hot or (self._body > _HIDES_A_MASK and is_plain and not self.rewrites_short_rows)
 
     def _unroll_short_loops(self, free: list[Level]) -> None:
         if math.prod(level.steps for level in free) <= _STEPS_IN_REGISTERS and self._points <= _POINTS_IN_REGISTERS:

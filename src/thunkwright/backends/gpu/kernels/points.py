@@ -123,7 +123,7 @@ class DeviceAddressing(Addressing):
             loaded.update(zip(run, self.at(base, run[0]).load_run(len(run)), strict=True))
         return [loaded[offset] for offset in offsets]
 
-    def store_all(self, base: Pointer, values: dict[Affine, Value]) -> None:
+    def store_all(self, base: Pointer, values: dict[Affine, Value], in_place: bool = False) -> None:
         for run in _runs(list(values), base.dtype):
             self.at(base, run[0]).store_run([values[offset] for offset in run])
 
