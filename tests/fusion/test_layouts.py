@@ -90,3 +90,13 @@ def test_a_scatter_runs_along_the_batch_that_lies_last():
     loops = emit(as_hlo(run, *arguments), "loops", threads=1, cpu="x86-64-v4").splitlines()
     store = next(number for number, line in enumerate(loops) if " if %" in line)
     assert next(line for line in reversed(loops[:store]) if " for " in line).split()[1] == "i1"
+
+
+def test_a_sum_of_everything_runs_along_the_batch_that_lies_last():
+    def centred(v, axis):
+        v = turned(v, axis)
+        return (v - v.sum()).max(1)
+
+    arguments = whole_numbers(5000, 3), whole_numbers(5000, 3, seed=1)
+    assert last_dimensions(agrees(centred, *arguments, threads=1), (5000, 3)) == {0}
+    assert "alloca <8 x float>" in emit(as_hlo(centred, *arguments), "llvm", threads=1, cpu="x86-64-v3")

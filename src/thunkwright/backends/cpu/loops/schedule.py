@@ -51,13 +51,21 @@ class Schedule:
         self._copies, self._transposes = 1, False
         few = self._points * self._longest_fold <= _TOO_FEW_FOR_VECTORS
         candidates = [level for level in reversed(self.loops) if level.var not in nest.ordered]
-        candidates += [ls[-1] for fold, ls in self.folds.items() if ls and not isinstance(fold.combine, Computation)]
+        candidates += [level for fold in self.folds for level in self._may_fill_lanes(fold)]
         self.vector = None if few else min([*candidates, None], key=self._cost)
         if self.vector:
             self._vectorise(self.vector)
         # A result that is stored where an operand is loaded may take its memory.
         self.rewrites_short_rows = any(load.offset in self._stored for load in loads) and self._has_short_rows()
         self._unroll(repeats)
+
+    def _may_fill_lanes(self, fold: Fold) -> list[Level]:
+        """A fold's last loop and, if that is short, the long ones, since a layout may have put one of them last."""
+        levels = self.folds[fold]
+        if not levels or isinstance(fold.combine, Computation):
+            return []
+        *others, last = levels
+        return [last, *(level for level in others if last.extent < self._lanes <= level.extent // 2)]
 
     def _has_short_rows(self) -> bool:
         vector = self.vector
@@ -183,6 +191,8 @@ class Schedule:
         if vector in self.loops:
             woven = self._woven_levels()
             self.loops.sort(key=lambda level: (level is vector, level in woven))
+        for levels in self.folds.values():
+            levels.sort(key=lambda level: level is vector)
 
     def _woven_levels(self) -> list[Level]:
         vector = self.vector
