@@ -102,12 +102,16 @@ def _skipping_a_side(value: Expr, instr: Instr) -> Expr:
 
 def _ends_a_costly_chain(instr: Instr) -> bool:
     for _ in range(_CHAIN):
-        if len(instr.users) > 1 or not isinstance(instr.op, ops.Elementwise | ops.Reshape):
+        if len(instr.users) > 1 or not _is_link(instr):
             return False
         if isinstance(instr.op, ops.Elementary):
             return True
-        instr = max(instr.operands, key=lambda x: isinstance(x.op, ops.Elementwise))
+        instr = max(instr.operands, key=_is_link)
     return False
+
+
+def _is_link(instr: Instr) -> bool:
+    return isinstance(instr.op, ops.Elementwise | ops.Reshape)
 
 
 def loops_over(spans: Sequence[Span], stem: str, inner: dict[int, int] | None = None) -> tuple[list[Var], Index]:
