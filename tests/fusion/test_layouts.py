@@ -100,3 +100,12 @@ def test_a_sum_of_everything_runs_along_the_batch_that_lies_last():
     arguments = whole_numbers(5000, 3), whole_numbers(5000, 3, seed=1)
     assert last_dimensions(agrees(centred, *arguments, threads=1), (5000, 3)) == {0}
     assert "alloca <8 x float>" in emit(as_hlo(centred, *arguments), "llvm", threads=1, cpu="x86-64-v3")
+
+
+def test_an_image_that_is_normalised_by_groups_keeps_its_channels_last():
+    def loss(x, scale):
+        groups = x.reshape(*x.shape[:3], 8, -1)
+        return jnp.sum(jax.nn.standardize(groups, (1, 2, 4)).reshape(x.shape) ** 3 * scale)
+
+    text = as_hlo(jax.grad(loss, (0, 1)), whole_numbers(10, 40, 40, 96), whole_numbers(96))
+    assert "f32[10,40,40,96]{" not in emit(text, "thunks", cpu="x86-64-v4")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from thunkwright.fusion import costs
 from thunkwright.fusion.layouts.places import Place
 from thunkwright.fusion.loops import storage
-from thunkwright.fusion.loops.index import ZERO, Affine, Guarded, Index, Quotient, Var
+from thunkwright.fusion.loops.index import ZERO, Affine, Guarded, Index, Quotient, Remainder, Var
 from thunkwright.fusion.stages import Stage
 from thunkwright.ir import Instr, ops
 
@@ -116,10 +116,10 @@ class StageCost:
 
 
 def _stride(offset: Affine, var: Var) -> int | None:
-    """An element that is read for several steps, as by an interior pad, costs a shuffle, like one that is skipped."""
+    """Elements that repeat, as by an interior pad or for each group of channels, cost a shuffle at most."""
     moving = [(atom, factor) for atom, factor in offset.terms.items() if var in atom.variables]
     match moving:
-        case [(Quotient() as atom, 1)] if atom.divisor <= _SHUFFLED_STRIDE and atom.inner.unguarded().stride(var) == 1:
+        case [(Quotient() | Remainder() as atom, 1)] if atom.inner.unguarded().stride(var) == 1:
             return _REPEATING
     return offset.stride(var)
 
