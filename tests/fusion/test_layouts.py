@@ -109,3 +109,16 @@ def test_an_image_that_is_normalised_by_groups_keeps_its_channels_last():
 
     text = as_hlo(jax.grad(loss, (0, 1)), whole_numbers(10, 40, 40, 96), whole_numbers(96))
     assert "f32[10,40,40,96]{" not in emit(text, "thunks", cpu="x86-64-v4")
+
+
+def test_nested_loops_lay_out_what_they_only_read_once():
+    def orbits(v, axis):
+        def orbit(_, v):
+            return -lax.fori_loop(0, 40, lambda _, v: jnp.clip(jnp.cross(v, axis), -5, 5), v)
+
+        return lax.fori_loop(0, 30, lambda i, v: turned(orbit(i, v), axis), v)
+
+    executable = agrees(orbits, whole_numbers(333, 3), whole_numbers(333, 3, seed=1), threads=1)
+    bodies = [x.op.body for x in executable.module.instructions() if x.op.opcode == "while"]
+    kernels = [x for body in bodies for x in body.instructions if x.op.opcode == "fusion"]
+    assert not [x for x in kernels if x.name.startswith("copy") and x.shape == x.operands[0].shape]

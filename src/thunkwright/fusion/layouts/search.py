@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from thunkwright.analysis.loops import state_index
 from thunkwright.fusion import costs
 from thunkwright.fusion.layouts.lanes import CACHED_BYTES, StageCost
 from thunkwright.fusion.layouts.places import Place, Places
 from thunkwright.fusion.loops.index import Affine, Index, Var
 from thunkwright.fusion.stages import StageFinder
-from thunkwright.ir import Computation, Instr, Shape
+from thunkwright.ir import Computation, Instr, Shape, ops
 
 _SHORTEST_AXIS = 8
 _PROMISING = 0.7  # of its present cycles, that a stage could come down to
@@ -22,6 +23,19 @@ def assign_layouts(computation: Computation, found: StageFinder, loop: Instr | N
     if places.of:
         _Search(places, found, vector_bytes).run()
         places.write()
+        _drop_idle_copies(computation, found)
+
+
+def _drop_idle_copies(computation: Computation, found: StageFinder) -> None:
+    """Those that laid out state for an inner loop, where the loop round it now holds it in that layout anyway."""
+    for stage in list(found.stages):
+        copy, *others = stage.roots
+        if others or not isinstance(copy.op, ops.Copy) or (source := copy.operands[0]).shape != copy.shape:
+            continue
+        if state_index(source) is not None and all(isinstance(user.op, ops.Tuple) for user in copy.users):
+            computation.replace(copy, source)
+            found.stages.remove(stage)
+            found.in_memory.add(source)
 
 
 class _Search:
